@@ -1,0 +1,134 @@
+// The loops declared in simd.h, written once over a vector type. simd.cpp includes this once per target.
+
+// Independent accumulators, so that consecutive iterations do not wait for each other.
+constexpr int kWays = 4;
+constexpr int kStep = kWays * kLanes;
+static_assert(kGroup % kStep == 0 && kChunk % kGroup == 0, "loops must end on a group");
+
+// exp(-80) is still a normal float, and 2^31 such terms vanish beside a sum that is at least 1.
+constexpr float kFloor = -80;
+
+TARGET inline Floats splat(float value) { return value - Floats{}; }
+
+template <class Vector>
+TARGET inline Vector load(const void* from) {
+  Vector v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+TARGET inline void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+
+// Lanes add at most kChunk / kStep terms each in fp32; all beyond that is summed in double.
+TARGET inline double total(const Floats (&ways)[kWays]) {
+  Floats v = (ways[0] + ways[1]) + (ways[2] + ways[3]);
+  double sums[4] = {};
+  for (int lane = 0; lane < kLanes; lane++) sums[lane % 4] += v[lane];
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+TARGET inline float highest(const Floats (&ways)[kWays]) {
+  Floats v = larger(larger(ways[0], ways[1]), larger(ways[2], ways[3]));
+  float best = v[0];
+  for (int lane = 1; lane < kLanes; lane++) best = v[lane] > best ? v[lane] : best;
+  return best;
+}
+
+// exp(d) for kFloor <= d <= 0, as 2^n * 2^f with n whole and |f| <= 1/2. The polynomial is a minimax fit
+// of 2^f (relative error 1e-7) with a constant term of exactly 1, so that equal logits weigh exactly 1.
+TARGET inline Floats exponential(Floats d) {
+  constexpr float kLog2e = 1.44269504f, kRound = 0x1.8p23f;
+  Floats rounded = d * kLog2e + kRound;  // leaves n in the low mantissa bits
+  Floats f = d * kLog2e - (rounded - kRound);
+  Floats p = 1.32647273e-3f * f + 9.67151299e-3f;
+  p = p * f + 5.55073358e-2f;
+  p = p * f + 2.40222424e-1f;
+  p = p * f + 6.93147004e-1f;
+  p = p * f + 1.0f;
+  return (Floats)((Bits)p + ((Bits)rounded << 23));
+}
+
+template <Dtype dtype>
+TARGET inline Floats read(const char* values, int index) {
+  if constexpr (dtype == Dtype::fp32) return load<Floats>(values + 4 * index);
+  if constexpr (dtype == Dtype::fp16) return from_fp16(load<Halves>(values + 2 * index));
+  return from_bf16(load<Halves>(values + 2 * index));
+}
+
+TARGET float maximum(const float* chunk, int n) {
+  Floats best[kWays];
+  for (Floats& way : best) way = splat(-INFINITY);
+  for (int i = 0; i < n; i += kStep)
+    for (int w = 0; w < kWays; w++) best[w] = larger(load<Floats>(chunk + i + w * kLanes), best[w]);
+  return highest(best);
+}
+
+template <Dtype dtype>
+TARGET float widen_as(const char* values, int n, float* chunk) {
+  Floats best[kWays];
+  for (Floats& way : best) way = splat(-INFINITY);
+  const int whole = n / kGroup * kGroup;
+  for (int i = 0; i < whole; i += kStep)
+    for (int w = 0; w < kWays; w++) {
+      Floats v = read<dtype>(values, i + w * kLanes);
+      store(chunk + i + w * kLanes, v);
+      best[w] = larger(v, best[w]);
+    }
+  if (whole == n) return highest(best);
+
+  // The last values go through a copy, since a vector load would run past the row's end.
+  constexpr int kBytes = dtype == Dtype::fp32 ? 4 : 2;
+  char tail[kGroup * kBytes] = {};
+  std::memcpy(tail, values + whole * kBytes, (n - whole) * kBytes);
+  for (int i = 0; i < kGroup; i += kLanes) store(chunk + whole + i, read<dtype>(tail, i));
+  std::fill(chunk + n, chunk + whole + kGroup, -INFINITY);
+  return std::max(highest(best), maximum(chunk + whole, kGroup));
+}
+
+TARGET float widen(const void* values, Dtype dtype, int n, float* chunk) {
+  const char* bytes = static_cast<const char*>(values);
+  if (dtype == Dtype::fp32) return widen_as<Dtype::fp32>(bytes, n, chunk);
+  if (dtype == Dtype::fp16) return widen_as<Dtype::fp16>(bytes, n, chunk);
+  return widen_as<Dtype::bf16>(bytes, n, chunk);
+}
+
+TARGET int first_equal(const float* chunk, int n, float value) {
+  // Backwards, so that each lane ends with its lowest match.
+  Ints found = Ints{} + kChunk;
+  for (int i = (n - 1) / kLanes * kLanes; i >= 0; i -= kLanes)
+    found = load<Floats>(chunk + i) == splat(value) ? Ints{} + i : found;
+  int first = n - 1;
+  for (int lane = 0; lane < kLanes; lane++) first = std::min(first, found[lane] + lane);
+  return first;
+}
+
+TARGET ExpSums exp_sums(const float* chunk, int n, float reference, const void* next, int value_bytes) {
+  Floats mass[kWays] = {}, moment[kWays] = {};
+  for (int i = 0; i < n; i += kStep) {
+    // Integer arithmetic: the address may lie past the row, which a prefetch tolerates and a pointer does not.
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(next) + i * value_bytes;
+    for (int line = 0; line < kStep / 16; line++)
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * 16 * value_bytes), 0, 2);
+    for (int w = 0; w < kWays; w++) {
+      Floats d = larger(splat(kFloor), load<Floats>(chunk + i + w * kLanes) - reference);
+      Floats e = exponential(d);
+      mass[w] += e;
+      moment[w] += d * e;
+    }
+  }
+  return {total(mass), total(moment)};
+}
+
+TARGET double to_weights(float* chunk, int n, float reference, float scale) {
+  Floats mass[kWays] = {};
+  for (int i = 0; i < n; i += kStep)
+    for (int w = 0; w < kWays; w++) {
+      Floats d = (load<Floats>(chunk + i + w * kLanes) - reference) * scale;
+      Floats e = d > splat(kFloor) ? exponential(d) : Floats{};
+      store(chunk + i + w * kLanes, e);
+      mass[w] += e;
+    }
+  return total(mass);
+}
+
+Simd loops(const char* name) { return {name, widen, maximum, first_equal, exp_sums, to_weights}; }

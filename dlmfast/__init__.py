@@ -1,0 +1,63 @@
+"""Fast decoding for masked diffusion language models. The names in `__all__` are the public surface."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from . import compat
+    from .compat.llada import generate
+    from .decoding.api import decode, infill
+    from .decoding.result import Result, Step
+    from .loading import convert, load
+    from .ops import score, unmask
+    from .policies.base import Policy, RowState
+    from .scores import Scores
+
+__all__ = [
+    "Policy",
+    "Result",
+    "RowState",
+    "Scores",
+    "Step",
+    "compat",
+    "convert",
+    "decode",
+    "generate",
+    "infill",
+    "load",
+    "score",
+    "unmask",
+]
+
+# Imported on first use, so that `dlmfast --help` does not wait for torch.
+_HOMES = {
+    "Policy": "policies.base",
+    "Result": "decoding.result",
+    "RowState": "policies.base",
+    "Scores": "scores",
+    "Step": "decoding.result",
+    "convert": "loading",
+    "decode": "decoding.api",
+    "generate": "compat.llada",
+    "infill": "decoding.api",
+    "load": "loading",
+    "score": "ops",
+    "unmask": "ops",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return importlib.import_module(".compat", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

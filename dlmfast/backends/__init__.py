@@ -1,0 +1,75 @@
+"""Chooses the back end that makes each step's decision."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+
+import torch
+
+from .._checks import one_of
+from .base import Backend
+from .reference import TorchBackend
+
+NAMES = ("auto", "torch", "cpu", "triton")
+
+
+def resolve(name: str, device: torch.device) -> Backend:
+    """The back end for tensors on `device`. One that is named and cannot run is an error; "auto" warns instead."""
+    one_of("backend", name, NAMES)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"no back end takes tensors on {device}; move them to the CPU or a CUDA device")
+    if name == "torch":
+        return TorchBackend()
+    if name == "auto":
+        name = "cpu" if device.type == "cpu" else "triton"
+        if not _usable(name, device):
+            return TorchBackend()
+    return _cpu(device) if name == "cpu" else _triton(device)
+
+
+def host() -> Backend:
+    return resolve("auto", torch.device("cpu"))
+
+
+@functools.cache
+def _usable(name: str, device: torch.device) -> bool:
+    try:
+        _cpu(device) if name == "cpu" else _triton(device)
+    except Unavailable as error:
+        warnings.warn(f"dlmfast is using its slower torch reference, because {error}", RuntimeWarning, stacklevel=4)
+        return False
+    return True
+
+
+class Unavailable(ValueError):
+    """A back end cannot run here."""
+
+
+def _cpu(device: torch.device) -> Backend:
+    if device.type != "cpu":
+        raise Unavailable(f"backend 'cpu' takes CPU tensors, and these are on {device}")
+    try:
+        from .cpu import CpuBackend
+    except ImportError as error:
+        raise Unavailable(
+            f"backend 'cpu' needs the C++ extension, which did not load ({error}); reinstall dlmfast with g++ or "
+            "clang++ present, and do not start Python inside a source tree that was not built"
+        ) from error
+    return CpuBackend()
+
+
+def _triton(device: torch.device) -> Backend:
+    needs_gpu = Unavailable("backend 'triton' takes CUDA tensors, or CPU ones if Python starts with TRITON_INTERPRET=1")
+    # Triton reads the variable on import, so do not import it for a call that is bound to fail.
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise needs_gpu
+    try:
+        from ..kernels.common import INTERPRETED
+        from .gpu import TritonBackend
+    except ImportError as error:
+        raise Unavailable(f"backend 'triton' needs Triton, which did not load ({error}); pip install triton") from error
+    if device.type == "cpu" and not INTERPRETED:
+        raise needs_gpu
+    return TritonBackend()

@@ -1,0 +1,61 @@
+"""The `cpu` back end: the C++ in csrc/. Importing this fails where the extension was not built."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+
+import numpy as np
+import torch  # before the extension, so that both use torch's OpenMP runtime
+
+from .. import _native
+from .._checks import one_of
+from ..policies.base import RowState
+from ..policies.dico import Dico
+from ..policies.rules import Rule
+from ..scores import Block, Sheet
+from .base import Job
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, simd: str | None = None) -> None:
+        targets = _native.simd_targets()
+        self.simd = simd or os.environ.get("DLMFAST_SIMD") or targets[0]
+        one_of("DLMFAST_SIMD target for this processor", self.simd, targets)
+
+    def decide(self, job: Job, rule: Rule | None = None) -> Sheet:
+        sheet = Sheet.empty(job.shape, job.logits.device)
+        token, values, picked = sheet.read()
+        logits = job.logits.view(torch.int16) if job.logits.dtype == torch.bfloat16 else job.logits
+        _native.score(
+            logits.numpy(),
+            job.sources().numpy(),
+            job.mask_id,
+            job.banned.ids,
+            None if job.uniform is None else job.uniform.numpy(),
+            job.inverse_temperature,
+            None if job.given is None else job.given.numpy(),
+            token,
+            values,
+            self.simd,
+            torch.get_num_threads(),
+        )
+        if rule is not None:
+            _native.select(rule.name, rule.limit, rule.sure, token, values, picked)
+            job.write_back(sheet)
+        return sheet
+
+    def dico(self, params: Dico) -> NativeDico:
+        return NativeDico(params)
+
+
+class NativeDico:
+    def __init__(self, params: Dico) -> None:
+        self.machine = _native.Dico(**dataclasses.asdict(params))
+
+    def advance(self, block: Block, state: RowState) -> tuple[np.ndarray, int]:
+        token, values = block.token[None], block.values[:, None]
+        picks, steps = self.machine.advance(token, values, state.gen_length, state.unmasked, state.steps)
+        return np.array(picks, np.int64), steps

@@ -1,0 +1,72 @@
+"""The `torch` back end: the definition, in float64, that the kernels are tested against."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ..policies import rules
+from ..policies.dico import Dico, DicoSelector
+from ..policies.rules import Rule
+from ..scores import BAD_LOGITS, BLANK, NOT_MASKED, Block, Sheet
+from .base import Job
+
+# Logits widened at a time, so that the float64 temporaries stay small. A GPU needs larger pieces to stay busy.
+PIECE = {"cpu": 1 << 16, "cuda": 1 << 22}
+
+
+class TorchBackend:
+    name = "torch"
+
+    def decide(self, job: Job, rule: Rule | None = None) -> Sheet:
+        device = job.logits.device
+        sheet = Sheet.empty(job.shape, device)
+        sheet.token.fill_(NOT_MASKED)
+        for plane, blank in zip(sheet.values, BLANK, strict=True):
+            plane.fill_(blank)
+        source = job.sources()
+        masked = (source >= 0).nonzero()
+        for piece in masked.split(max(1, PIECE[device.type] // job.logits.shape[-1])):
+            at = piece.unbind(1)
+            sheet.token[at], sheet.values[:, at[0], at[1]] = score(job.logits[at[0], source[at]], job, at)
+
+        if rule is not None:
+            token, values, _ = sheet.read()
+            picked = torch.zeros(job.shape, dtype=torch.bool, device="cpu")
+            for row, flags in enumerate(picked.numpy()):
+                block = Block(token[row], values[:, row])
+                flags[rules.select(rule, block, block.masked())] = True
+            sheet.picked.copy_(picked)
+            job.write_back(sheet)
+        return sheet
+
+    def dico(self, params: Dico) -> DicoSelector:
+        return DicoSelector(params)
+
+
+def score(logits: torch.Tensor, job: Job, at: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    """[n, V] logits of the job's positions `at` -> tokens [n], and values [4, n]."""
+    logits = logits.double()
+    if (banned := job.banned.table(logits)) is not None:
+        logits.masked_fill_(banned, -math.inf)
+    allowed = logits.clone()
+    if job.mask_id >= 0:
+        allowed[:, job.mask_id] = -math.inf
+    best, token = allowed.max(-1, keepdim=True)
+    margin = best - allowed.scatter(-1, token, -math.inf).amax(-1, keepdim=True)
+    bad = ~best.isfinite() | ~logits.amax(-1, keepdim=True).isfinite()
+
+    if job.uniform is not None:
+        running = ((allowed - best) * job.inverse_temperature).exp().cumsum(-1)
+        token = (running <= job.uniform[at][:, None] * running[:, -1:]).sum(-1, keepdim=True)
+    if job.given is not None:
+        token = job.given[at][:, None]
+    bad |= (token < 0) | (token >= logits.shape[-1])
+    token = token.masked_fill(bad, 0)
+
+    probability = logits.softmax(-1)
+    entropy = torch.special.entr(probability).sum(-1, keepdim=True)
+    log_odds = -(logits.scatter(-1, token, -math.inf) - logits.gather(-1, token).clamp(-1e300)).logsumexp(-1, True)
+    values = torch.cat([probability.gather(-1, token), margin, entropy, log_odds], dim=1)
+    return token.masked_fill(bad, BAD_LOGITS)[:, 0], values.masked_fill(bad, math.nan).float().T

@@ -1,0 +1,193 @@
+"""DiCo: Divide and Conquer (arXiv 2602.23792). This is the reference for csrc/dico.cpp."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._checks import integer, one_of, real
+from . import rules
+from .base import RowState
+
+if TYPE_CHECKING:
+    from ..scores import Block
+
+Zone = tuple[int, int]  # first and last position
+
+
+@dataclass(frozen=True)
+class Dico:
+    """The parameters, described in docs/policies.md."""
+
+    seeds: int = 4
+    rule: str = "factor"
+    factor: float = 1.0
+    threshold: float = 0.95
+    guidance: str = "exponential"
+    alpha: float = 0.5
+    beta: float = 0.05
+    seeding: str = "soft_nms"
+    seed_threshold: float = 0.3
+    low: float = 0.6
+    sure: float = 0.98  # a literal in the authors' code
+    tolerance: int = 2
+    divide_steps: int = 10
+    gate: float = 0.8
+    margin: float = 3.0
+
+    def __post_init__(self) -> None:
+        integer("seeds", self.seeds, least=1)
+        integer("tolerance", self.tolerance)
+        integer("divide_steps", self.divide_steps)
+        one_of("rule", self.rule, ["factor", "threshold"])
+        one_of("guidance", self.guidance, ["exponential", "linear", "none"])
+        one_of("seeding", self.seeding, ["soft_nms", "regular"])
+        for name in ("threshold", "beta", "seed_threshold", "low", "sure", "gate"):
+            real(name, getattr(self, name), most=1)
+        real("factor", self.factor, ends="(]")
+        real("alpha", self.alpha, ends="[)")
+        real("margin", self.margin)
+
+
+class DicoSelector:
+    """One row's DiCo. The phases are generators that pause only when a commit has made the scores stale."""
+
+    def __init__(self, params: Dico) -> None:
+        self.params = params
+        self.phases: Generator[bool] | None = None
+
+    def advance(self, block: Block, state: RowState) -> tuple[np.ndarray, int]:
+        self.block, self.state = block, state
+        self.masked = block.token >= 0
+        self.picks, self.steps = np.empty(0, np.int64), 0
+        self.phases = self.phases or self._block()
+        if not next(self.phases, False):
+            self.phases = None
+        return self.picks, self.steps
+
+    def _step(self, picks: np.ndarray) -> Generator[bool]:
+        self.steps += 1
+        if len(picks):
+            self.picks = picks
+            self.masked[picks] = False
+            if self.masked.any():
+                yield True
+
+    def _block(self) -> Generator[bool]:
+        p = self.params
+        for _ in range(math.floor(len(self.masked) * p.gate)):
+            zones = yield from self._divide()
+            if not zones:
+                break
+            yield from self._conquer(zones)
+            if self.masked.mean() < 1 - p.gate:
+                break
+        while self.masked.any():
+            yield from self._step(rules.select(rules.margin(p.margin, p.sure), self.block, self._masked_in()))
+
+    def _divide(self) -> Generator[bool, None, list[Zone]]:
+        p = self.params
+        zones: list[Zone] = []
+        stalls = 0
+        for _ in range(min(p.divide_steps, self.state.gen_length - self.state.steps - self.steps)):
+            guided = self._guided()
+            seeds = self._seeds(guided)
+            starts = [next((z for z in zones if z[0] <= seed <= z[1]), (seed, seed)) for seed in seeds]
+            passes = guided >= np.float32(p.seed_threshold)
+            earlier, zones = zones, merge(zones + [grow(z, passes, 0, len(guided) - 1, p.tolerance) for z in starts])
+            yield from self._step(np.array(seeds, np.int64))
+
+            advanced = (
+                any(zone not in earlier for zone in starts)
+                or len(zones) != len(earlier)
+                or any(10 * (b - a + 1) >= 11 * (d - c + 1) for (a, b), (c, d) in zip(zones, earlier, strict=True))
+            )
+            stalls = 0 if advanced else stalls + 1
+            if not seeds or stalls == 2 or self._mean(guided, zones) >= np.float32(p.low):
+                break
+        return self._trim(zones)
+
+    def _conquer(self, zones: list[Zone]) -> Generator[bool]:
+        p, low = self.params, np.float32(self.params.low)
+        rule = rules.factor(p.factor) if p.rule == "factor" else rules.threshold(p.threshold)
+        while zones:
+            confidence = self.block.confidence.astype(np.float64)
+            picks = np.concatenate([rules.apply(rule, self.block, self._masked_in(zone)) for zone in zones])
+            if not len(picks):
+                top = self.block.ranked(self._masked_in())[:1]
+                picks = top[confidence[top] >= low]
+            yield from self._step(np.union1d(picks, np.flatnonzero(confidence > np.float32(p.sure))))
+
+            # The right limits are one short of the natural ones, as in the code behind the published results.
+            lefts = [0] + [last + 1 for _, last in zones[:-1]]
+            rights = [first - 2 for first, _ in zones[1:]] + [len(confidence) - 2]
+            limits = zip(zones, lefts, rights, strict=True)
+            zones = merge(self._trim([grow(z, confidence > low, a, b, p.tolerance) for z, a, b in limits]))
+            # With no pick every confidence is under `low`, and so is their mean.
+            if not len(picks) or self._mean(confidence, zones) < low:
+                break
+
+    def _guided(self) -> np.ndarray:
+        p, first = self.params, int(self.masked.argmax())
+        floor = min(1.0, p.beta + p.alpha * (self.state.unmasked / self.state.gen_length))
+        along = (self._masked_in() - first) / max(len(self.masked) - first - 1, 1)
+        weight = {"exponential": floor**along, "linear": 1 + (floor - 1) * along, "none": 1.0}[p.guidance]
+        guided = np.full(len(self.masked), -np.inf)
+        guided[self.masked] = self.block.confidence[self.masked].astype(np.float64) * weight
+        return guided
+
+    def _seeds(self, guided: np.ndarray) -> list[int]:
+        p, length, bar = self.params, len(guided), np.float32(self.params.seed_threshold)
+        count = min(p.seeds, int(self.masked.sum()))
+
+        def best(values: np.ndarray, first: int = 0, end: int = length) -> int:
+            part = values[first:end]
+            return int(self.block.ranked(first + np.flatnonzero(part == part.max()))[0])
+
+        if p.seeding == "regular":
+            tops = [best(guided, j * length // count, (j + 1) * length // count) for j in range(count)]
+            return [top for top in tops if guided[top] > bar]
+        seeds: list[int] = []
+        scores = np.where(self.masked, guided, 0.0)
+        while len(seeds) < count and scores[top := best(scores)] > 0 and guided[top] >= bar:
+            seeds.append(top)
+            scores *= 1 - np.exp(-(((np.arange(length) - top) / (length / 3)) ** 2))
+        return seeds
+
+    def _masked_in(self, zone: Zone | None = None) -> np.ndarray:
+        first, last = zone or (0, len(self.masked) - 1)
+        return first + np.flatnonzero(self.masked[first : last + 1])
+
+    def _trim(self, zones: list[Zone]) -> list[Zone]:
+        return [(int(inside[0]), int(inside[-1])) for zone in zones if len(inside := self._masked_in(zone))]
+
+    def _mean(self, values: np.ndarray, zones: list[Zone]) -> np.float64:
+        inside = [values[position] for zone in zones for position in self._masked_in(zone)]
+        return np.float64(sum(inside) / max(len(inside), 1))
+
+
+def grow(zone: Zone, passes: np.ndarray, left_limit: int, right_limit: int, tolerance: int) -> Zone:
+    def walk(end: int, positions: range) -> int:
+        for position in positions:
+            if abs(position - end) > tolerance + 1:
+                break
+            if passes[position]:
+                end = position
+        return end
+
+    first, last = zone
+    return walk(first, range(first - 1, left_limit - 1, -1)), walk(last, range(last + 1, right_limit + 1))
+
+
+def merge(zones: list[Zone]) -> list[Zone]:
+    merged: list[Zone] = []
+    for first, last in sorted(zones):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], last))
+        else:
+            merged.append((first, last))
+    return merged

@@ -1,0 +1,68 @@
+"""The one-step policies. `apply` and `select` are the reference for csrc/select.cpp and kernels/decide.py."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._checks import integer, real
+
+if TYPE_CHECKING:
+    from ..scores import Block
+
+# From Fast-dLLM's rule as the DiCo release runs it.
+FACTOR_SLACK = 1e-6
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    limit: float  # k, threshold, factor, gamma or margin
+    sure: float = 1.0  # `margin` only
+
+
+def topk(k: int = 1) -> Rule:
+    return Rule("topk", float(integer("k", k, least=1)))
+
+
+def threshold(threshold: float = 0.9) -> Rule:
+    return Rule("threshold", real("threshold", threshold, most=1))
+
+
+def factor(factor: float = 1.0) -> Rule:
+    return Rule("factor", real("factor", factor, ends="(]"))
+
+
+def entropy_bound(gamma: float = 0.1) -> Rule:
+    return Rule("entropy_bound", real("gamma", gamma))
+
+
+def margin(margin: float = 3.0, sure: float = 0.98) -> Rule:
+    return Rule("margin", real("margin", margin), real("sure", sure, most=1))
+
+
+def apply(rule: Rule, block: Block, among: np.ndarray) -> np.ndarray:
+    """The positions in `among` that the rule picks; possibly none. All comparisons are in fp32."""
+    limit = np.float32(rule.limit)
+    if rule.name == "threshold":
+        return among[block.confidence[among] > limit]
+    if rule.name == "margin":
+        return among[(block.margin[among] > limit) | (block.confidence[among] > np.float32(rule.sure))]
+
+    # The other rules take the n most confident, for the largest n whose cost is within the limit.
+    ranked = block.ranked(among)
+    cost = n = np.arange(1, len(ranked) + 1, dtype=np.float32)
+    if rule.name == "factor":
+        cost = (n + 1) * (1 - block.confidence[ranked] + np.float32(FACTOR_SLACK))
+    elif rule.name == "entropy_bound":
+        entropy = block.entropy[ranked].astype(np.float64)
+        cost = (entropy.cumsum() - np.maximum.accumulate(entropy)).astype(np.float32)
+    return ranked[: int(n[cost <= limit].max(initial=0))]
+
+
+def select(rule: Rule, block: Block, among: np.ndarray) -> np.ndarray:
+    """The same, with the top-1 where the rule picks nothing."""
+    picks = apply(rule, block, among)
+    return picks if len(picks) else block.ranked(among)[:1]

@@ -1,0 +1,102 @@
+"""First launch of a decision: reads the logits once, each program one slice of one position's vocabulary."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..backends.base import Job
+from .common import (
+    NEG_INF,
+    NO_INDEX,
+    UNSPECIALISED,
+    below,
+    job_arguments,
+    launching,
+    load_tile,
+    source_of,
+    tile_for,
+    warps_for,
+)
+
+# A step has as few as 32 positions for over 100 multiprocessors, so the vocabulary is split until there are about
+# this many programs. It also bounds the [positions, splits] tile that the second launch merges.
+PROGRAMS = 1024
+MAX_SPLITS = 32
+# Per slice: the best logit and its id; then, over the other logits x, their maximum `peak`, the sum of
+# exp(x - peak), and the sum of (x - peak) * exp(x - peak). Measured from the runner-up, the mass outside the top
+# token can neither vanish beside 1 nor underflow.
+FIELDS = tl.constexpr(5)
+
+
+@triton.jit(do_not_specialize=[*UNSPECIALISED, "tiles", "splits"])
+def scan_kernel(
+    partial_ptr: tl.tensor,
+    logits_ptr: tl.tensor,
+    source_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    banned_ptr: tl.tensor,
+    row_stride: int,
+    position_stride: int,
+    tokens_row_stride: int,
+    tokens_stride: int,
+    block: int,
+    vocab: int,
+    mask_id: int,
+    tiles: int,
+    splits: int,
+    TILE: tl.constexpr,
+) -> None:
+    index, split = tl.program_id(0).to(tl.int64), tl.program_id(1)  # 64-bit: rows times vocabulary passes 2^31
+    row = index // block
+    source = source_of(row, index % block, source_ptr, tokens_ptr, tokens_row_stride, tokens_stride, block, mask_id)
+    if source >= 0:
+        row_ptr = logits_ptr + row * row_stride + source * position_stride
+        best, peak = tl.full((), NEG_INF, tl.float32), tl.full((), NEG_INF, tl.float32)
+        token = tl.full((), NO_INDEX, tl.int32)
+        # The sums stay per lane until the end, so most tiles need one reduction only.
+        mass, moment = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+        tile = split * tiles
+        end = tl.minimum(tile + tiles, tl.cdiv(vocab, TILE))
+        while tile < end:
+            start = tile * TILE
+            logits = load_tile(row_ptr, banned_ptr, start, vocab, mask_id, TILE)
+            highest = tl.max(logits)
+            if highest > best:
+                # The former best takes the new one's lane, and so joins the rest.
+                ids = start + tl.arange(0, TILE)
+                token = tl.min(tl.where(logits == highest, ids, NO_INDEX))
+                logits = tl.where(ids == token, best, logits)
+                best = highest
+                highest = tl.max(logits)
+            if highest > peak:
+                shift = below(peak, highest)
+                moment = (moment + shift * mass) * tl.exp(shift)
+                mass *= tl.exp(shift)
+                peak = highest
+            distance = below(logits, peak)
+            weight = tl.exp(distance)
+            mass += weight
+            moment += distance * weight
+            tile += 1
+
+        out_ptr = partial_ptr + index * FIELDS * splits + split
+        tl.store(out_ptr, best)
+        tl.store(out_ptr + splits, token.to(tl.float32, bitcast=True))
+        tl.store(out_ptr + 2 * splits, peak)
+        tl.store(out_ptr + 3 * splits, tl.sum(mass))
+        tl.store(out_ptr + 4 * splits, tl.sum(moment))
+
+
+def scan(job: Job) -> torch.Tensor:
+    """Returns [positions, FIELDS, splits], written for masked positions only."""
+    positions, vocab = job.shape[0] * job.shape[1], job.logits.shape[2]
+    tile = tile_for(vocab)
+    all_tiles = triton.cdiv(vocab, tile)
+    tiles = triton.cdiv(all_tiles, min(MAX_SPLITS, max(1, PROGRAMS // positions)))
+    splits = triton.cdiv(all_tiles, tiles)
+    partial = torch.empty((positions, FIELDS.value, splits), dtype=torch.float32, device=job.logits.device)
+    with launching(partial.device):
+        scan_kernel[positions, splits](
+            partial, **job_arguments(job), tiles=tiles, splits=splits, TILE=tile, num_warps=warps_for(tile)
+        )
+    return partial
