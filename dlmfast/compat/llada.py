@@ -1,0 +1,109 @@
+"""LLaDA's `generate`, exported as `dlmfast.generate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import policies
+from .._checks import integer, token_id
+from ..backends.base import Backend, Banned, Job
+from ..decoding.decoder import Decoder
+from ..decoding.prompts import read_prompts
+from ..decoding.sampling import Sampling
+from ..policies.base import Policy
+from ..policies.rules import Rule
+from ..policies.schedules import LladaSchedule
+from ..scores import Sheet
+from ._shared import LLADA_EOS_ID, LLADA_EOT_ID, LLADA_MASK_ID, is_random, with_answers
+
+
+@dataclass(frozen=True)
+class _UnrankedEnds(Sampling):
+    """`confidence_eos_eot_inf`: the token is chosen as usual, then scored with the `unranked` ids at -inf."""
+
+    unranked: Banned = field(default_factory=Banned)
+
+    def decide(self, backend: Backend, job: Job, rule: Rule | None) -> Sheet:
+        token_id("eos_id or eot_id", max(self.unranked.ids), job.logits.shape[2])
+        token = backend.decide(job).token
+        return backend.decide(dataclasses.replace(job, banned=self.unranked, uniform=None, given=token), rule)
+
+
+def _also_with_steps_third(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Until October 2025 upstream had no `attention_mask`, and `steps` came third. A mask is never an integer."""
+
+    @functools.wraps(function)
+    def either_form(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if len(args) > 2 and isinstance(args[2], numbers.Integral):
+            args = (*args[:2], kwargs.pop("attention_mask", None), *args[2:])
+        return function(*args, **kwargs)
+
+    return either_form
+
+
+@_also_with_steps_third
+def generate(
+    model: Any,
+    prompt: Any,
+    attention_mask: Any = None,
+    steps: int = 128,
+    gen_length: int = 128,
+    block_length: int = 128,
+    temperature: float = 0.0,
+    cfg_scale: float = 0.0,
+    remasking: str = "low_confidence",
+    mask_id: int | None = None,
+    logits_eos_inf: bool = False,
+    confidence_eos_eot_inf: bool = False,
+    *,
+    policy: str | Policy | None = None,
+    cache: str | None = None,
+    eos_id: int | None = None,
+    eot_id: int | None = None,
+    seed: int | Sequence[int] | None = None,
+    backend: str = "auto",
+    graphs: bool | None = None,
+) -> torch.Tensor:
+    """LLaDA's sampler. Returns int64 [batch, prompt length + gen_length], the prompt included.
+
+    `policy` takes the place of the schedule that `steps` sets; it and `cache` change the tokens. The three ids
+    default to the model's, and to LLaDA's where the model does not tell them.
+    """
+    prompts = read_prompts("prompt", prompt, attention_mask)
+    given = prompts.grid("prompt")
+    decoder = Decoder(
+        model,
+        prompts,
+        mask_id=mask_id,
+        default_mask_id=LLADA_MASK_ID,
+        backend=backend,
+        cache=cache,
+        cfg_scale=cfg_scale,
+        seed=seed,
+        graphs=graphs,
+    )
+    rows = decoder.answer_rows(gen_length, block_length)
+    schedule = LladaSchedule(integer("steps", steps, least=1), rows[0].block_length, is_random(remasking))
+    if policy is not None and schedule.random:
+        raise ValueError("policy and remasking='random' both choose the positions; pass one of them")
+
+    def end(name: str, *candidates: int | None) -> int:
+        return token_id(name, next(each for each in candidates if each is not None), decoder.traits.vocab)
+
+    eos = (eos_id, *decoder.traits.eos_ids, LLADA_EOS_ID)
+    sampling = Sampling(temperature, banned=Banned((end("eos_id", *eos),) if logits_eos_inf else ()))
+    if confidence_eos_eot_inf:
+        unranked = {*sampling.banned.ids, end("eot_id", eot_id, decoder.traits.eot_id, LLADA_EOT_ID)}
+        # Upstream clears EOS in the noisy logits, which are the scored ones only at temperature 0.
+        unranked |= set() if sampling.temperature else {end("eos_id", *eos)}
+        sampling = _UnrankedEnds(temperature, banned=sampling.banned, unranked=Banned(tuple(sorted(unranked))))
+
+    decoder.run(rows, schedule if policy is None else policies.resolve(policy), sampling)
+    return with_answers(decoder, given, rows)

@@ -1,0 +1,92 @@
+"""Forward passes of any other model: an official object, a masked LM, or a callable from ids to logits."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..models import masked_lm
+from ..models.traits import Traits
+from .forward import Plan, Query, padded
+
+
+class ForeignForward:
+    cached = False
+
+    def __init__(self, model: Any, traits: Traits) -> None:
+        self.model, self.traits = model, traits
+        self.narrow = masked_lm.can_narrow(model)
+        if isinstance(model, nn.Module) and any(
+            isinstance(m, nn.Dropout) and m.training and m.p for m in model.modules()
+        ):
+            warnings.warn("the model's dropout is on, so its tokens are random; call model.eval()", stacklevel=5)
+
+    def fixed_shapes(self, queries: Sequence[Query]) -> bool:
+        return False
+
+    def plan(self, queries: Sequence[Query], order: np.ndarray) -> Plan:
+        for query in queries:
+            length = len(query.tokens)
+            query.row.work.add(length, length, length, len(query.wanted) if self.narrow else length)
+        return Plan(functools.partial(self._run, queries, order))
+
+    def _run(self, queries: Sequence[Query], order: np.ndarray) -> torch.Tensor:
+        lengths = np.array([len(query.tokens) for query in queries])
+        line = np.repeat(np.arange(len(queries)), [len(query.wanted) for query in queries])[order]
+        source = np.maximum(np.concatenate([query.wanted for query in queries])[order] - self.traits.shift, 0)
+        if lengths.min() == lengths.max() or self._ignores_padding:
+            return self._logits([query.tokens for query in queries], line, source)
+
+        # Rows of unequal length go apart: padding is the one thing that could make a row differ from itself alone.
+        parts, places = [], []
+        for length in np.unique(lengths):
+            members, mine = np.flatnonzero(lengths == length), np.flatnonzero(lengths[line] == length)
+            rows = [queries[i].tokens for i in members.tolist()]
+            parts.append(self._logits(rows, np.searchsorted(members, line[mine]), source[mine]))
+            places.append(mine)
+        return torch.cat(parts)[torch.from_numpy(np.argsort(np.concatenate(places)))]
+
+    def _logits(self, rows: list[np.ndarray], line: np.ndarray, source: np.ndarray) -> torch.Tensor:
+        """Logits [len(line), V] at these lines and positions of the rows, which are padded on the right."""
+        lengths = np.array([len(row) for row in rows])
+        ids = padded(rows, (len(rows), lengths.max()), self.traits.pad_id or 0)
+        real = None if lengths.min() == lengths.max() else np.arange(lengths.max()) < lengths[:, None]
+        if self.narrow:
+            index = torch.from_numpy(line * ids.shape[1] + source).to(self.traits.device)
+            return self._call(masked_lm.narrowed(self.model, index), ids, real, (1, len(index)))[0]
+        return self._call(self.model, ids, real, ids.shape)[torch.from_numpy(line), torch.from_numpy(source)]
+
+    def _call(self, model: Any, ids: np.ndarray, real: np.ndarray | None, shape: tuple[int, ...]) -> torch.Tensor:
+        options = {}
+        if real is not None:
+            mask = torch.from_numpy(real).to(self.traits.device)
+            # Dream hands its mask to SDPA unconverted, so it must be bool [R, 1, T, T].
+            dream = self.traits.family == "dream"
+            options["attention_mask"] = mask[:, None, None].expand(-1, 1, ids.shape[1], -1) if dream else mask.long()
+        output = model(torch.from_numpy(ids).to(self.traits.device), **options)
+        logits = output[0] if type(output) is tuple else getattr(output, "logits", output)
+        if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != shape:
+            got = list(logits.shape) if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+            raise ValueError(
+                f"the model must return logits of shape [{shape[0]}, {shape[1]}, V], or an object with "
+                f"such .logits; it returned {got}"
+            )
+        return logits
+
+    @functools.cached_property
+    def _ignores_padding(self) -> bool:
+        """Older LLaDA classes accept attention_mask and drop it, so theirs must be shown to work."""
+        if self.traits.family is None:
+            return self.traits.model_type in masked_lm.WELL_BEHAVED
+        ids = np.array([[1, 2, 3, 4, 0, 0, 0, 0], [1, 2, 3, 4, 4, 3, 2, 1]])
+        try:
+            first, second = self._call(self.model, ids, np.tile(np.arange(8) < 4, (2, 1)), ids.shape)[:, :4].float()
+        except TypeError:  # it takes no attention_mask
+            return False
+        return torch.allclose(first, second, rtol=1e-6, atol=1e-6)

@@ -1,0 +1,1 @@
+"""Our transformer, its checkpoints, and what the decoder needs to know of other people's models."""

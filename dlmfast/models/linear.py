@@ -1,0 +1,67 @@
+"""A linear layer that keeps its one copy of the weight in the layout that multiplies fastest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+# A oneDNN call costs tens of microseconds more than F.linear, which a smaller weight does not win back.
+PACK_FROM = 1 << 18
+
+
+def frozen(tensor: torch.Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+class Linear(nn.Module):
+    """On a CPU the weight is packed for oneDNN, in place of the plain one. Copies, casts and saves see a plain one.
+
+    MKL's packed products are not used: they fix the number of rows, and need the plain weight for any other.
+    """
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+        super().__init__()
+        self.weight = frozen(_packed(weight))
+        self.bias = None if bias is None else frozen(bias)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.weight.is_mkldnn:
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return nn.functional.linear(x, self.weight, self.bias)
+
+    def _plain(self) -> torch.Tensor:
+        return self.weight.to_dense() if self.weight.is_mkldnn else self.weight.detach()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Linear:
+        self.weight = frozen(_packed(fn(self._plain())))
+        self.bias = None if self.bias is None else frozen(fn(self.bias.detach()))
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Linear, (self._plain(), None if self.bias is None else self.bias.detach())
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "weight"] = self._plain()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.weight = frozen(self._plain())
+        super()._load_from_state_dict(*args, **kwargs)
+        self.weight = frozen(_packed(self._plain()))
+
+
+def _packed(weight: torch.Tensor) -> torch.Tensor:
+    if not weight.is_cpu or weight.numel() < PACK_FROM or not _onednn_takes(weight.dtype):
+        return weight
+    return torch.ops.mkldnn._reorder_linear_weight(weight, None)
+
+
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    # Measured on x86 only, so other processors keep F.linear.
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (x86 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -1,0 +1,109 @@
+"""What the decoder must know of any model that it is given: its conventions, ids and limits."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .architecture import family_of
+
+
+@dataclass(frozen=True)
+class Traits:
+    """None stands for what the model does not tell."""
+
+    model_type: str | None
+    device: torch.device
+    vocab: int | None
+    mask_id: int | None
+    eos_ids: tuple[int, ...]
+    eot_id: int | None
+    pad_id: int | None
+    max_length: int | None
+    learned_positions: bool  # whether `max_length` is the end of a table, or only nominal
+
+    @property
+    def family(self) -> str | None:
+        return family_of(self.model_type)
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """End of text and end of turn."""
+        return self.eos_ids if self.eot_id is None else (*self.eos_ids, self.eot_id)
+
+    @property
+    def shift(self) -> int:
+        """Dream's row i predicts token i + 1."""
+        return int(self.family == "dream")
+
+    def check_length(self, length: int) -> None:
+        if self.max_length is None or length <= self.max_length:
+            return
+        sizes = f"prompt and answer are {length} tokens long"
+        if self.learned_positions:
+            raise ValueError(
+                f"{sizes}, but the model has only {self.max_length} positions; lower gen_length or the prompt"
+            )
+        warnings.warn(f"{sizes}, past the model's nominal length of {self.max_length}; quality may fall", stacklevel=4)
+
+
+def describe(model: Any, default_device: torch.device) -> Traits:
+    if not callable(model):
+        hint = "; pass what dlmfast.load returns first" if isinstance(model, str | tuple) else ""
+        raise ValueError(f"model must map ids to logits, and a {type(model).__name__} is not callable{hint}")
+    inner = unwrap(model)
+    config = getattr(inner, "config", None)
+
+    def field(*names: str) -> Any:
+        values = (getattr(holder, name, None) for holder in (config, inner) for name in names)
+        return next((value for value in values if isinstance(value, int | str | list | tuple)), None)
+
+    model_type = field("model_type")
+    # In other configs, such as ALBERT's, `embedding_size` is a width.
+    vocab = field("embedding_size", "vocab_size") if family_of(model_type) == "llada" else field("vocab_size")
+    eos = field("eos_token_id")
+    learned = None if config is None or family_of(model_type) else _learned_positions(inner)
+    return Traits(
+        model_type=model_type,
+        device=_device(inner, default_device),
+        vocab=vocab,
+        mask_id=field("mask_token_id", "mask_id"),
+        eos_ids=() if eos is None else tuple(eos) if isinstance(eos, list | tuple) else (eos,),
+        eot_id=field("eot_token_id"),
+        pad_id=field("pad_token_id"),
+        max_length=learned or field("max_sequence_length", "max_position_embeddings"),
+        learned_positions=learned is not None,
+    )
+
+
+def unwrap(model: Any) -> Any:
+    """The model inside torch's wrappers, which hide its config or its modules."""
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif isinstance(model, nn.Module) and "_orig_mod" in model._modules:
+            model = model._orig_mod
+        else:
+            return model
+
+
+def _device(model: Any, default: torch.device) -> torch.device:
+    device = getattr(model, "device", None)
+    if not isinstance(device, torch.device | str):
+        tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+        device = tensors[0].device if tensors else default
+    # Through a tensor, so that "cuda" gets its index.
+    return torch.empty(0, device=device).device
+
+
+def _learned_positions(model: Any) -> int | None:
+    for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, nn.Embedding) and name.endswith(("position_embeddings", "embed_positions")):
+            # RoBERTa numbers its positions from after the padding id, and BART from an offset.
+            first = getattr(module, "offset", 0) if module.padding_idx is None else module.padding_idx + 1
+            return module.num_embeddings - first
+    return None
