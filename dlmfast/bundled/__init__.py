@@ -1,0 +1,47 @@
+"""The small model that ships in the wheel, and the two prompts that it can read. model/README.md is its card."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+FOLDER = Path(__file__).with_name("model")
+
+# Each instruction is one token of the model's vocabulary, so it must be matched to the letter.
+SUDOKU_INSTRUCTION = (
+    "Solve this 4x4 Sudoku, where 0 is a blank. Each row, column and 2x2 box holds the digits 1 to 4 once. "
+    "Answer with the four rows of the solution.\n\n"
+)
+MULTIPLY_INSTRUCTION = "Multiply by 7: "
+MULTIPLY_DIGITS = 64
+
+# The answer and a few end tokens. Longer ones work too, but spend their steps on padding.
+SUDOKU_LENGTH = 20
+MULTIPLY_LENGTH = 72
+
+
+def sudoku_prompt(puzzle: str) -> str:
+    """`puzzle` is 16 digits, row by row."""
+    return SUDOKU_INSTRUCTION + as_rows(puzzle)
+
+
+def as_rows(grid: str) -> str:
+    return "\n".join(grid[start : start + 4] for start in range(0, 16, 4))
+
+
+def read_prompt(text: str) -> tuple[str, int]:
+    """The prompt as the model was trained on it, and a `gen_length` that fits the answer.
+
+    The instruction may be left out, and a Sudoku may have separators, and dots or underscores as blanks.
+    """
+    body = text.replace("\r\n", "\n").strip().removeprefix(SUDOKU_INSTRUCTION).removeprefix(MULTIPLY_INSTRUCTION)
+    cells = re.sub(r"[._]", "0", re.sub(r"\\n|[\s,/|]", "", body))
+    if re.fullmatch(r"[0-4]{16}", cells) and MULTIPLY_INSTRUCTION not in text:
+        return sudoku_prompt(cells), SUDOKU_LENGTH
+    if re.fullmatch(rf"[2-9][0-9]{{{MULTIPLY_DIGITS - 1}}}", body):
+        return MULTIPLY_INSTRUCTION + body, MULTIPLY_LENGTH
+    raise ValueError(
+        "the bundled model cannot read this prompt: it knows only a 4x4 Sudoku (16 digits, 0 for a blank) and "
+        f"'{MULTIPLY_INSTRUCTION}N' (N of {MULTIPLY_DIGITS} digits, the first 2 to 9). For anything else name a "
+        "model with --model, such as GSAI-ML/LLaDA-8B-Instruct"
+    )

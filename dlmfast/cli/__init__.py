@@ -1,0 +1,76 @@
+"""The `dlmfast` command. Each subcommand is a module here with `add_arguments(parser)` and `run(arguments) -> int`.
+
+Those modules import torch inside `run` only, so that `--help` and a mistyped flag answer at once.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from .. import __version__
+from ..text import printable
+
+# Command: (module, summary).
+COMMANDS = {
+    "generate": ("generate", "generate text, or fill in masks"),
+    "eval": ("evaluate", "measure accuracy, SRR and TPS on a task"),
+    "grade": ("grade", "grade stored outputs, without a model"),
+    "sweep": ("sweep", "run a grid of evaluations from one file"),
+    "report": ("report", "make tables and plots from results"),
+    "lm-eval": ("lm_eval", "run lm-evaluation-harness with a dlmfast model"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        _say("error", f"{message} (see {self.prog} --help)")
+        raise SystemExit(2)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    parser = _Parser(prog="dlmfast", description="Fast decoding for masked diffusion language models.")
+    parser.add_argument("--version", action="version", version=f"dlmfast {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (module_name, summary) in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if argv[:1] == [name]:
+            module = importlib.import_module(f".{module_name}", __name__)
+            module.add_arguments(subparser)
+    # A command with HANDS_OVER passes the arguments that it does not know to another program.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and not getattr(module, "HANDS_OVER", False):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.rest = rest
+
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            status = module.run(arguments)
+            sys.stdout.flush()
+            return status
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:
+            # The reader has left, as `head` does. Without this, Python's own flush at exit would complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except Exception as error:
+            if not isinstance(error, ValueError | OSError | MemoryError) and type(error).__name__ != "OutOfMemoryError":
+                raise
+            _say("error", str(error) or type(error).__name__)
+            return 2
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"dlmfast: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
