@@ -54,12 +54,18 @@ def source_of(
 
 
 @triton.jit
-def load_tile(
-    row_ptr: tl.tensor, banned_ptr: tl.tensor, start: tl.tensor, vocab: int, mask_id: int, TILE: tl.constexpr
-) -> tl.tensor:
-    """TILE logits in fp32, with -inf for the mask id, banned ids and whatever lies past the vocabulary."""
+def load_tile(row_ptr: tl.tensor, start: tl.tensor, end: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """TILE logits as they are stored, with -inf from `end` on."""
     ids = start + tl.arange(0, TILE)
-    logits = tl.load(row_ptr + ids, mask=ids < vocab, other=NEG_INF).to(tl.float32)
+    return tl.load(row_ptr + ids, mask=ids < end, other=NEG_INF)
+
+
+@triton.jit
+def allowed(
+    stored: tl.tensor, banned_ptr: tl.tensor, start: tl.tensor, vocab: int, mask_id: int, TILE: tl.constexpr
+) -> tl.tensor:
+    """A tile in fp32, with -inf for the mask id and the banned ids."""
+    ids, logits = start + tl.arange(0, TILE), stored.to(tl.float32)
     if banned_ptr is not None:
         logits = tl.where(tl.load(banned_ptr + ids, mask=ids < vocab, other=0) != 0, NEG_INF, logits)
     if (mask_id >= start) & (mask_id < start + TILE):
@@ -96,8 +102,10 @@ def tile_for(vocab: int) -> int:
     return min(4096, max(256, triton.next_power_of_2(vocab)))
 
 
-def warps_for(elements: int) -> int:
-    return min(8, max(1, elements // 256))
+def options_for(elements: int) -> dict[str, Any]:
+    """Launch options for a program that works on this many elements at a time."""
+    # Fused multiply-add is named, because Triton's default for it is changing.
+    return {"num_warps": min(8, max(1, elements // 256)), "enable_fp_fusion": True}
 
 
 _interpreter = threading.Lock()

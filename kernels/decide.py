@@ -7,7 +7,7 @@ import triton.language as tl
 from .. import scores
 from ..backends.base import Job
 from ..policies import rules
-from .common import NEG_INF, NO_INDEX, UNSPECIALISED, below, job_arguments, launching, source_of
+from .common import NEG_INF, NO_INDEX, UNSPECIALISED, below, job_arguments, launching, options_for, source_of
 from .scan import FIELDS
 
 NOT_MASKED = tl.constexpr(scores.NOT_MASKED)
@@ -78,6 +78,43 @@ def rank(
     return ranks, summed - largest
 
 
+@triton.jit
+def pick(
+    token_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    plane: int,
+    block: int,
+    limit: float,
+    sure: float,
+    RULE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RIVALS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One block's tokens, and which of them the rule commits.
+
+    It reads the scores back, so that every comparison sees the same bits: the compiler may compute a value in
+    registers twice, in two layouts, with sums in two orders.
+    """
+    position = tl.arange(0, BLOCK)
+    token = tl.load(token_ptr + position, mask=position < block, other=NOT_MASKED)
+    masked = token >= 0
+    confidence = tl.load(values_ptr + position, mask=masked, other=NEG_INF)
+    log_odds = tl.load(values_ptr + 3 * plane + position, mask=masked, other=NEG_INF)
+    if RULE == "threshold":
+        picked = confidence > limit
+    elif RULE == "margin":
+        picked = (tl.load(values_ptr + plane + position, mask=masked, other=NEG_INF) > limit) | (confidence > sure)
+    else:
+        ranks, cost = rank(token_ptr, values_ptr + 2 * plane, values_ptr + 3 * plane, log_odds, block, BLOCK, RIVALS)
+        if RULE == "topk":
+            cost = ranks.to(tl.float32)
+        elif RULE == "factor":
+            cost = (ranks + 1).to(tl.float32) * (1.0 - confidence + FACTOR_SLACK)
+        picked = masked & (ranks <= tl.max(tl.where(masked & (cost <= limit), ranks, 0)))
+    top1 = tl.min(tl.where(masked & (log_odds == tl.max(log_odds)), position, NO_INDEX))
+    return token, picked | (position == tl.where(tl.max(picked.to(tl.int32)) == 0, top1, -1))
+
+
 @triton.jit(do_not_specialize=[*UNSPECIALISED, "splits", "plane"])
 def decide_kernel(
     partial_ptr: tl.tensor,
@@ -105,8 +142,8 @@ def decide_kernel(
     SPLITS: tl.constexpr,
     RIVALS: tl.constexpr,
 ) -> None:
-    program, parts = tl.program_id(0).to(tl.int64), tl.cdiv(block, BLOCK)
-    row, position = program // parts, program % parts * BLOCK + tl.arange(0, BLOCK)
+    program, parts = tl.program_id(0), tl.cdiv(block, BLOCK)
+    row, position = (program // parts).to(tl.int64), (program % parts * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
     index, inside = row * block + position, position < block
     source = source_of(row, position, source_ptr, tokens_ptr, tokens_row_stride, tokens_stride, block, mask_id)
     masked = source >= 0
@@ -145,30 +182,16 @@ def decide_kernel(
     tl.store(values_ptr + 3 * plane + index, tl.where(sound, log_odds, blank), mask=inside)
 
     if RULE is not None:
-        # One program holds the whole block here. All its warps must have read `tokens`, and written the scores that
-        # `rank` reads back, before any goes on.
+        # One program holds the whole block here. All its warps must have read `tokens`, and written their scores,
+        # before any goes on.
         tl.debug_barrier()
-        if RULE == "threshold":
-            picked = sound & (confidence > limit)
-        elif RULE == "margin":
-            picked = sound & ((margin > limit) | (confidence > sure))
-        else:
-            scores_ptr = values_ptr + row * block
-            ranks, cost = rank(
-                token_ptr + row * block, scores_ptr + 2 * plane, scores_ptr + 3 * plane, log_odds, block, BLOCK, RIVALS
-            )
-            if RULE == "topk":
-                cost = ranks.to(tl.float32)
-            elif RULE == "factor":
-                cost = (ranks + 1).to(tl.float32) * (1.0 - confidence + FACTOR_SLACK)
-            picked = sound & (ranks <= tl.max(tl.where(sound & (cost <= limit), ranks, 0)))
-
-        top1 = tl.min(tl.where(sound & (log_odds == tl.max(tl.where(sound, log_odds, NEG_INF))), position, NO_INDEX))
-        picked = picked | (position == tl.where(tl.max(picked.to(tl.int32)) == 0, top1, -1))
+        chosen, picked = pick(
+            token_ptr + row * block, values_ptr + row * block, plane, block, limit, sure, RULE, BLOCK, RIVALS
+        )
         tl.store(picked_ptr + index, picked, mask=inside)
         if tokens_ptr is not None:
             at = tokens_ptr + row * tokens_row_stride + position * tokens_stride
-            tl.store(at, token.to(tokens_ptr.dtype.element_ty), mask=picked)
+            tl.store(at, chosen.to(tokens_ptr.dtype.element_ty), mask=picked)
 
 
 def decide(
@@ -195,5 +218,5 @@ def decide(
             BLOCK=width,
             SPLITS=triton.next_power_of_2(splits),
             RIVALS=min(32, max(1, 4096 // width)),
-            num_warps=4 if width <= 128 else 8,
+            **options_for(max(1024, 8 * width)),
         )

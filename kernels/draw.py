@@ -11,12 +11,13 @@ from .common import (
     NEG_INF,
     NO_INDEX,
     UNSPECIALISED,
+    allowed,
     job_arguments,
     launching,
     load_tile,
+    options_for,
     source_of,
     tile_for,
-    warps_for,
 )
 
 
@@ -59,23 +60,27 @@ def draw_kernel(
     TILE: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    row = index // block
-    source = source_of(row, index % block, source_ptr, tokens_ptr, tokens_row_stride, tokens_stride, block, mask_id)
+    index = tl.program_id(0)
+    row, position = (index // block).to(tl.int64), (index % block).to(tl.int64)
+    source = source_of(row, position, source_ptr, tokens_ptr, tokens_row_stride, tokens_stride, block, mask_id)
     if source >= 0:
         row_ptr = logits_ptr + row * row_stride + source * position_stride
         # Each tile is weighed against its own maximum, so one read is enough to choose among the tiles.
         peaks, masses = tl.full((TILES,), NEG_INF, tl.float32), tl.zeros((TILES,), tl.float32)
         tile = tl.full((), 0, tl.int32)
         while tile * TILE < vocab:
-            logits = load_tile(row_ptr, banned_ptr, tile * TILE, vocab, mask_id, TILE)
+            logits = allowed(
+                load_tile(row_ptr, tile * TILE, vocab, TILE), banned_ptr, tile * TILE, vocab, mask_id, TILE
+            )
             peak = tl.max(logits)
             peaks = tl.where(tl.arange(0, TILES) == tile, peak, peaks)
             masses = tl.where(tl.arange(0, TILES) == tile, tl.sum(tempered(logits, peak, scale)), masses)
             tile += 1
         shares = masses * tempered(peaks, tl.max(peaks), scale)
         chosen, fraction = locate(shares, tl.load(uniform_ptr + index), TILES)
-        inside = load_tile(row_ptr, banned_ptr, chosen * TILE, vocab, mask_id, TILE)
+        inside = allowed(
+            load_tile(row_ptr, chosen * TILE, vocab, TILE), banned_ptr, chosen * TILE, vocab, mask_id, TILE
+        )
         offset, _ = locate(tempered(inside, tl.max(inside), scale), fraction, TILE)
         tl.store(drawn_ptr + index, chosen * TILE + offset)
 
@@ -93,6 +98,6 @@ def draw(job: Job) -> torch.Tensor:
             scale=job.inverse_temperature,
             TILE=tile,
             TILES=max(2, triton.next_power_of_2(triton.cdiv(vocab, tile))),
-            num_warps=warps_for(tile),
+            **options_for(tile),
         )
     return drawn

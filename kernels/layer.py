@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import launching, warps_for
+from .common import launching, options_for
 
 # Elements a program handles; narrow models get several tokens in one program.
 TILE = 2048
@@ -76,7 +76,7 @@ def add_norm(residual: torch.Tensor, update: torch.Tensor | None, weight: torch.
             WIDTH=width,
             LANES=lanes,
             TOKENS=per_program,
-            num_warps=warps_for(lanes * per_program),
+            **options_for(lanes * per_program),
         )
     return out
 
@@ -111,9 +111,9 @@ def rope_kernel(
     new_low = rounded(low * cos, cos_ptr.dtype.element_ty) - rounded(high * sin, cos_ptr.dtype.element_ty)
     new_high = rounded(high * cos, cos_ptr.dtype.element_ty) + rounded(low * sin, cos_ptr.dtype.element_ty)
 
-    row = token // window
+    row = (token.to(tl.int32) // window).to(tl.int64)  # 64-bit division is a slow subroutine
     if Q_HEADS > 0:
-        at = ((row * Q_HEADS + head) * window + token % window) * (2 * HALF) + lane
+        at = ((row * Q_HEADS + head) * window + token - row * window) * (2 * HALF) + lane
         store(queries_ptr + at, new_low, inside & (head < Q_HEADS))
         store(queries_ptr + at + HALF, new_high, inside & (head < Q_HEADS))
     if KV_HEADS > 0:
@@ -159,7 +159,7 @@ def rope(
             HALF=half,
             LANES=lanes,
             HEADS=per_program,
-            num_warps=4,
+            **options_for(TILE // 2),
         )
     return queries
 
@@ -187,6 +187,6 @@ def swiglu(packed: torch.Tensor) -> torch.Tensor:
     tokens, lanes = out.numel() // width, min(TILE, triton.next_power_of_2(width))
     with launching(out.device):
         swiglu_kernel[triton.cdiv(tokens, TILE // lanes), triton.cdiv(width, lanes)](
-            out, packed.contiguous(), tokens, WIDTH=width, LANES=lanes, TOKENS=TILE // lanes, num_warps=8
+            out, packed.contiguous(), tokens, WIDTH=width, LANES=lanes, TOKENS=TILE // lanes, **options_for(TILE)
         )
     return out

@@ -9,13 +9,14 @@ from .common import (
     NEG_INF,
     NO_INDEX,
     UNSPECIALISED,
+    allowed,
     below,
     job_arguments,
     launching,
     load_tile,
+    options_for,
     source_of,
     tile_for,
-    warps_for,
 )
 
 # A step has as few as 32 positions for over 100 multiprocessors, so the vocabulary is split until there are about
@@ -46,20 +47,23 @@ def scan_kernel(
     splits: int,
     TILE: tl.constexpr,
 ) -> None:
-    index, split = tl.program_id(0).to(tl.int64), tl.program_id(1)  # 64-bit: rows times vocabulary passes 2^31
-    row = index // block
-    source = source_of(row, index % block, source_ptr, tokens_ptr, tokens_row_stride, tokens_stride, block, mask_id)
+    index, split = tl.program_id(0), tl.program_id(1)
+    # 64-bit from here on: rows times vocabulary passes 2^31.
+    row, position = (index // block).to(tl.int64), (index % block).to(tl.int64)
+    source = source_of(row, position, source_ptr, tokens_ptr, tokens_row_stride, tokens_stride, block, mask_id)
     if source >= 0:
         row_ptr = logits_ptr + row * row_stride + source * position_stride
         best, peak = tl.full((), NEG_INF, tl.float32), tl.full((), NEG_INF, tl.float32)
         token = tl.full((), NO_INDEX, tl.int32)
-        # The sums stay per lane until the end, so most tiles need one reduction only.
-        mass, moment = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+        # The sums stay inside their threads until the end, so most tiles need one reduction across threads only.
+        mass, moment = tl.zeros((TILE // 4,), tl.float32), tl.zeros((TILE // 4,), tl.float32)
         tile = split * tiles
-        end = tl.minimum(tile + tiles, tl.cdiv(vocab, TILE))
-        while tile < end:
+        end = tl.minimum((tile + tiles) * TILE, vocab)
+        stored = load_tile(row_ptr, tile * TILE, end, TILE)
+        while tile * TILE < end:
             start = tile * TILE
-            logits = load_tile(row_ptr, banned_ptr, start, vocab, mask_id, TILE)
+            logits = allowed(stored, banned_ptr, start, vocab, mask_id, TILE)
+            stored = load_tile(row_ptr, start + TILE, end, TILE)  # in flight while this tile is worked on
             highest = tl.max(logits)
             if highest > best:
                 # The former best takes the new one's lane, and so joins the rest.
@@ -75,11 +79,11 @@ def scan_kernel(
                 peak = highest
             distance = below(logits, peak)
             weight = tl.exp(distance)
-            mass += weight
-            moment += distance * weight
+            mass += tl.sum(tl.reshape(weight, (TILE // 4, 4)), axis=1)
+            moment += tl.sum(tl.reshape(distance * weight, (TILE // 4, 4)), axis=1)
             tile += 1
 
-        out_ptr = partial_ptr + index * FIELDS * splits + split
+        out_ptr = partial_ptr + index.to(tl.int64) * FIELDS * splits + split
         tl.store(out_ptr, best)
         tl.store(out_ptr + splits, token.to(tl.float32, bitcast=True))
         tl.store(out_ptr + 2 * splits, peak)
@@ -97,6 +101,6 @@ def scan(job: Job) -> torch.Tensor:
     partial = torch.empty((positions, FIELDS.value, splits), dtype=torch.float32, device=job.logits.device)
     with launching(partial.device):
         scan_kernel[positions, splits](
-            partial, **job_arguments(job), tiles=tiles, splits=splits, TILE=tile, num_warps=warps_for(tile)
+            partial, **job_arguments(job), tiles=tiles, splits=splits, TILE=tile, **options_for(tile)
         )
     return partial
