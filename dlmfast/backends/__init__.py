@@ -9,6 +9,7 @@ import warnings
 import torch
 
 from .._checks import one_of
+from . import selfcheck
 from .base import Backend
 from .reference import TorchBackend
 
@@ -36,7 +37,7 @@ def host() -> Backend:
 @functools.cache
 def _usable(name: str, device: torch.device) -> bool:
     try:
-        _cpu(device) if name == "cpu" else _triton(device)
+        _cpu(device) if name == "cpu" else _checked(_triton(device), device)
     except Unavailable as error:
         warnings.warn(f"dlmfast is using its slower torch reference, because {error}", RuntimeWarning, stacklevel=4)
         return False
@@ -45,6 +46,19 @@ def _usable(name: str, device: torch.device) -> bool:
 
 class Unavailable(ValueError):
     """A back end cannot run here."""
+
+
+def _checked(backend: Backend, device: torch.device) -> None:
+    """Few of our releases meet a GPU first, so the kernels prove themselves on this one before "auto" trusts them."""
+    try:
+        selfcheck.check_decisions(backend, device, small=True)
+        selfcheck.check_layer_kernels(device, torch.bfloat16)
+    except torch.cuda.OutOfMemoryError:
+        raise  # says nothing about the kernels
+    except Exception as error:  # Triton's compiler and launcher raise many unrelated types
+        raise Unavailable(
+            f"its Triton kernels failed their check on {device} ({type(error).__name__}: {error}); run `dlmfast doctor`"
+        ) from error
 
 
 def _cpu(device: torch.device) -> Backend:

@@ -24,6 +24,8 @@ COMMANDS = {
     "sweep": ("sweep", "run a grid of evaluations from one file"),
     "report": ("report", "make tables and plots from results"),
     "lm-eval": ("lm_eval", "run lm-evaluation-harness with a dlmfast model"),
+    "bench": ("bench", "time the kernels on this machine, beside plain torch"),
+    "doctor": ("doctor", "check each back end here against the reference"),
 }
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from .._checks import token_id
 from ..models import masked_lm
 from ..models.traits import Traits
 from .forward import Plan, Query, padded
@@ -69,7 +70,17 @@ class ForeignForward:
             # Dream hands its mask to SDPA unconverted, so it must be bool [R, 1, T, T].
             dream = self.traits.family == "dream"
             options["attention_mask"] = mask[:, None, None].expand(-1, 1, ids.shape[1], -1) if dream else mask.long()
-        output = model(torch.from_numpy(ids).to(self.traits.device), **options)
+        # A bare callable does not tell its vocabulary, so its ids can only be checked by what it does with them.
+        largest = int(ids.max()) if self.traits.vocab is None else 0
+        try:
+            output = model(torch.from_numpy(ids).to(self.traits.device), **options)
+        except IndexError as error:
+            if self.traits.vocab is not None:
+                raise
+            raise ValueError(
+                f"the model raised IndexError ({error}) on {ids.shape[1]} tokens with ids up to {largest}; "
+                "is an id outside its vocabulary, or the sequence too long?"
+            ) from error
         logits = output[0] if type(output) is tuple else getattr(output, "logits", output)
         if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != shape:
             got = list(logits.shape) if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
@@ -77,6 +88,7 @@ class ForeignForward:
                 f"the model must return logits of shape [{shape[0]}, {shape[1]}, V], or an object with "
                 f"such .logits; it returned {got}"
             )
+        token_id("mask_id or the prompt's id", largest, logits.shape[-1])
         return logits
 
     @functools.cached_property

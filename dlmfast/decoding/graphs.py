@@ -85,33 +85,40 @@ class Workspace:
 
         if self.device.type != "cuda":
             return uncaptured  # the same function on the same buffers: how the tests check this path
-        graph = torch.cuda.CUDAGraph()
         with _capture_lock, torch.cuda.device(self.device):
             # The graphs share one pool. That is safe in any order, since each result is read before the next replay.
             self.pool = self.pool or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
-            pool, stream = self.pool
-            current = torch.cuda.current_stream()
-            stream.wait_stream(current)
-            with torch.cuda.stream(stream):
-                uncaptured()  # compiles kernels and sets up cuBLAS. A step run twice writes the same cache twice.
-            current.wait_stream(stream)
             try:
-                # The outer context restores the current stream even if ending the capture raises.
-                with (
-                    torch.cuda.stream(stream),
-                    torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
-                ):
-                    sheet = uncaptured()
-            except RuntimeError as error:
-                if isinstance(error, torch.cuda.OutOfMemoryError):
-                    raise
-                warnings.warn(
-                    f"a step runs eagerly, because its CUDA graph failed: {error}", RuntimeWarning, stacklevel=2
-                )
-                self.pool = None
+                return capture(uncaptured, *self.pool)
+            except CaptureError as error:
+                warnings.warn(f"a step runs eagerly, because its CUDA graph {error}", RuntimeWarning, stacklevel=2)
+                self.pool = None  # torch frees a pool with its last graph, and the handle is then void
                 return uncaptured
 
-        return Replay(graph, sheet, uncaptured)
+
+class CaptureError(Exception):
+    pass
+
+
+def capture(function: Callable[[], Sheet], pool: Any, stream: torch.cuda.Stream) -> Replay:
+    """Captures a step, and checks one replay against an eager run. A step run twice writes the same cache twice."""
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    # This context also restores the caller's stream when a failed capture leaves torch's own context early.
+    with torch.cuda.stream(stream):
+        _, expected, _ = function().read()  # also compiles the kernels and sets up cuBLAS, which a capture cannot
+        try:
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                sheet = function()
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise CaptureError(f"could not be captured: {error}") from error
+    replay = Replay(graph, sheet, function)
+    # Entropy, because unlike the token it does not jump when a library picks another order of summation.
+    if not np.allclose(replay().read()[1][2], expected[2], atol=0.05, equal_nan=True):
+        raise CaptureError("gave other scores than an eager run")
+    return replay
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,39 @@
+"""The hardware and the versions, for `dlmfast doctor` and for stored benchmarks."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import __version__, backends
+
+
+def hardware() -> dict[str, Any]:
+    try:
+        simd = getattr(backends.resolve("cpu", torch.device("cpu")), "simd", None)
+    except backends.Unavailable:
+        simd = None
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return {"cpu": _processor(), "cores": os.cpu_count(), "simd": simd, "gpu": ", ".join(gpus) or None}
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"dlmfast": __version__, "python": platform.python_version()}
+    for name in ("torch", "triton", "transformers", "numpy"):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            found[name] = None
+    return found
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()
