@@ -12,7 +12,9 @@ if not torch.cuda.is_available():
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 
-CHECKPOINTS = Path(__file__).parent / "data" / "checkpoints"
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kernels: runs the Triton kernels, on the GPU if there is one")
 
 
 def pytest_collection_modifyitems(items):
@@ -23,4 +25,4 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def checkpoints():
-    return CHECKPOINTS
+    return Path(__file__).parent / "data" / "checkpoints"

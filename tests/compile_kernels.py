@@ -1,0 +1,108 @@
+"""Compiles every kernel for a GPU that is not here, and prints what the machine code uses, as JSON.
+
+The real launchers run, on CPU tensors of real shapes, so the kernels get the specialisation that the JIT would give
+them. Compiling fails under TRITON_INTERPRET, which is why test_triton_compile.py starts this as a process.
+"""
+
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from dlmfast.backends.base import Banned, Job
+from dlmfast.backends.gpu import TritonBackend
+from dlmfast.kernels import layer
+from dlmfast.policies import resolve
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def decisions():
+    def job(dtype, rows, block, vocab=126464, **fields):
+        logits = torch.empty(1, 1, vocab, dtype=dtype).expand(rows, block, vocab)
+        return Job(logits.as_strided(logits.shape, (0, 0, 1)), mask_id=1000, **fields)
+
+    def decide(job, policy=None):
+        return lambda: TritonBackend().decide(job, policy and resolve(policy))
+
+    def grid(rows, block, dtype=torch.int64):
+        return torch.zeros(rows, block, dtype=dtype)
+
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        yield f"score {dtype}", decide(job(dtype, 1, 4096))
+    for policy in ("topk", "threshold", "factor", "entropy_bound", "margin"):
+        yield policy, decide(job(torch.bfloat16, 1, 32, source=grid(1, 32)), policy)
+    for block, policy in ((128, "factor"), (256, "entropy_bound"), (1024, "topk")):
+        yield f"unmask {block}", decide(job(torch.bfloat16, 1, block, tokens=grid(1, block, torch.int32)), policy)
+    plain = job(torch.bfloat16, 1, 256, 152064, source=grid(1, 256))
+    yield "dico's scores", decide(plain)
+    drawn = dataclasses.replace(plain, temperature=0.5, uniform=grid(1, 256, torch.float64), banned=Banned((7,)))
+    yield "sampled", decide(drawn, "threshold")
+
+
+def layers():
+    shapes = {"llada": (4096, 32, 32, 12288), "dream": (3584, 28, 4, 18944)}
+    for name, dtype in (("llada", torch.bfloat16), ("dream", torch.bfloat16), ("dream", torch.float16)):
+        width, heads, kv_heads, mlp = shapes[name]
+
+        def run(name=name, dtype=dtype, width=width, heads=heads, kv_heads=kv_heads, mlp=mlp):
+            x, cache = torch.empty(1, 32, width, dtype=dtype), torch.empty(1, kv_heads, 1281, 128, dtype=dtype)
+            cos, columns = torch.empty(1, 32, 64, dtype=dtype if name == "dream" else None), torch.zeros(1, 32).long()
+            layer.add_norm(x, x, x[0, 0], 1e-5)
+            layer.add_norm(x, None, x[0, 0], 1e-5)
+            layer.rope(x.new_empty(1, 32, (heads + 2 * kv_heads) * 128), cos, cos, cache, cache, columns)
+            layer.rope(x.new_empty(1, 32, 2 * kv_heads * 128), cos, cos, cache, cache, columns)
+            layer.rope(x, cos, cos)
+            layer.swiglu(x.new_empty(1, 32, 2 * mlp))
+
+        yield f"{name} layer {dtype}", run
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage, sass = (
+            subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+            for flag in ("-res-usage", "-sass")
+        )
+    return {
+        "kernel": kernel.name,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "loads": sorted(set(re.findall(r"LDG\.E[.\w]*", sass))),
+    }
+
+
+def main(capability):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    compiled, launch = [], triton.runtime.JITFunction.run
+    triton.runtime.JITFunction.run = lambda self, *a, **k: compiled.append(launch(self, *a, **{**k, "warmup": True}))
+    report = []
+    for case, run in (*decisions(), *layers()):
+        run()
+        report += [{"case": case, **describe(kernel)} for kernel in compiled]
+        compiled.clear()
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

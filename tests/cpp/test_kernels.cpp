@@ -1,0 +1,135 @@
+// The C++ kernels without Python, for ASan and UBSan. Every buffer has its exact size, so a stray access is caught.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <set>
+
+#include "dico.h"
+#include "score.h"
+#include "select.h"
+
+using namespace dlmfast;
+
+namespace {
+
+int passed = 0, failed = 0;
+std::mt19937 rng(0);
+
+#define CHECK(condition) ((condition) ? passed++ : (std::printf("line %d: %s\n", __LINE__, #condition), failed++))
+
+double uniform() { return rng() / 4294967296.0; }
+
+struct Columns {
+  explicit Columns(int n) : token(n), confidence(n), margin(n), entropy(n), log_odds(n) {}
+  ScoreColumns out() { return {token.data(), confidence.data(), margin.data(), entropy.data(), log_odds.data()}; }
+  Block block() const {
+    return {static_cast<int>(token.size()), token.data(), confidence.data(), margin.data(), entropy.data(), log_odds.data()};
+  }
+  std::vector<int64_t> token;
+  std::vector<float> confidence, margin, entropy, log_odds;
+};
+
+// Eighths below 16 are exact in all three types.
+std::vector<char> encode(const std::vector<float>& values, Dtype dtype) {
+  const size_t size = dtype == Dtype::fp32 ? 4 : 2;
+  std::vector<char> bytes(values.size() * size);
+  for (size_t i = 0; i < values.size(); i++) {
+    uint32_t bits;
+    std::memcpy(&bits, &values[i], 4);
+    const uint32_t magnitude = !std::isfinite(values[i]) ? 0x7c00 | (bits >> 13 & 0x3ff)
+                               : values[i] == 0          ? 0
+                                                         : ((bits & 0x7fffffff) >> 13) - (112 << 10);
+    const uint16_t half = dtype == Dtype::bf16 ? bits >> 16 : (bits >> 16 & 0x8000) | magnitude;
+    std::memcpy(&bytes[i * size], size == 4 ? static_cast<const void*>(&bits) : &half, size);
+  }
+  return bytes;
+}
+
+void test_score(const std::string& target, Dtype dtype, int vocab) {
+  std::vector<float> logits(vocab);
+  for (float& logit : logits) logit = (static_cast<int>(rng() % 241) - 120) / 8.0f;
+  if (vocab > 3) logits[1] = -INFINITY;
+  ScoreJob job;
+  job.dtype = dtype, job.vocab = vocab, job.mask_id = vocab > 1 ? vocab - 1 : -1;
+  job.banned = {-5, vocab, INT64_MAX};
+  const std::vector<char> row = encode(logits, dtype);
+  std::vector<float> spoiled = logits;
+  spoiled[rng() % vocab] = rng() % 2 ? NAN : INFINITY;
+  const std::vector<char> bad_row = encode(spoiled, dtype);
+  job.rows = {row.data(), nullptr, bad_row.data(), row.data()};
+  Columns got(4);
+  score(job, got.out(), target, 2);
+
+  const auto best = std::max_element(logits.begin(), logits.end() - (vocab > 1));
+  double sum = 0, moment = 0;
+  for (float logit : logits)
+    if (logit > -INFINITY) sum += std::exp(1.0 * logit), moment += logit * std::exp(1.0 * logit);
+  CHECK(got.token == (std::vector<int64_t>{best - logits.begin(), kNotMasked, kBadLogits, best - logits.begin()}));
+  CHECK(std::abs(got.confidence[0] * sum / std::exp(1.0 * *best) - 1) < 1e-5);
+  CHECK(std::abs(got.entropy[3] - (std::log(sum) - moment / sum)) < 1e-5);
+
+  const std::vector<double> draws = {0, 0.5, 0.5, 1 - 0x1p-53};
+  job.uniform = draws.data(), job.inverse_temperature = 0.25f;
+  score(job, got.out(), target, 2);
+  CHECK(got.token[0] == 0 && got.token[2] == kBadLogits && got.token[3] == std::max(0, vocab - 2));
+}
+
+// Scores as `score` gives them, or with `wild`, any bits at all.
+void fill(Columns& scores, const std::vector<char>& masked, bool wild) {
+  const float specials[] = {NAN, INFINITY, -INFINITY, 0, -3, 1, 7};
+  for (size_t p = 0; p < masked.size(); p++) {
+    const float odds = 12 * uniform() - 4;
+    scores.token[p] = masked[p] ? 3 : kNotMasked;
+    scores.log_odds[p] = wild ? specials[1 + rng() % 6] : odds;
+    scores.confidence[p] = wild ? specials[rng() % 7] : 1 / (1 + std::exp(-odds));
+    scores.margin[p] = scores.entropy[p] = wild ? specials[rng() % 7] : std::abs(odds);
+  }
+}
+
+// Each call must commit masked positions, each once, so a block ends within its length.
+template <class Step>
+void test_fills_the_block(int length, bool wild, Step step) {
+  std::vector<char> masked(length, 1);
+  Columns scores(length);
+  bool sound = true;
+  for (int left = length; left > 0 && sound;) {
+    fill(scores, masked, wild);
+    const Positions picks = step(scores.block(), length - left);
+    sound = !picks.empty() && std::set<int>(picks.begin(), picks.end()).size() == picks.size();
+    for (int p : picks) sound = sound && masked.at(p), masked.at(p) = 0, left--;
+  }
+  CHECK(sound);
+}
+
+}  // namespace
+
+int main() {
+  for (const std::string& target : simd_targets())
+    for (Dtype dtype : {Dtype::fp32, Dtype::fp16, Dtype::bf16})
+      for (int vocab : {1, 2, 3, 15, 63, 64, 65, 2047, 2048, 2049, 4100, 126464}) test_score(target, dtype, vocab);
+
+  for (int trial = 0; trial < 2000; trial++) {
+    const bool wild = trial % 2;
+    const Rule rule{static_cast<Rule::Kind>(rng() % 5), static_cast<float>(3 * uniform()), 0.98f};
+    test_fills_the_block(1 + rng() % 70, wild, [&](const Block& block, int) { return select(rule, block, block.masked()); });
+
+    DicoParams params;
+    params.seeds = trial % 7 ? 1 + rng() % 9 : INT32_MAX, params.tolerance = trial % 5 ? rng() % 4 : INT32_MAX;
+    params.divide_steps = rng() % 12, params.regular_seeding = rng() % 2;
+    params.guidance = static_cast<DicoParams::Guidance>(rng() % 3);
+    params.gate = wild ? 9 * uniform() - 4 : rng() % 11 / 10.0, params.beta = wild ? NAN : uniform();
+    params.low = uniform(), params.seed_threshold = uniform();
+    Dico dico(params);
+    int64_t steps = 0;
+    for (int length : {1 + static_cast<int>(rng() % 70), 3})
+      test_fills_the_block(length, wild, [&](const Block& block, int filled) {
+        const Dico::Outcome outcome = dico.advance(block, {80, filled, steps});
+        steps += outcome.steps;
+        return outcome.picks;
+      });
+  }
+  std::printf("C++: %d passed, %d failed\n", passed, failed);
+  return failed > 0;
+}

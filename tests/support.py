@@ -1,0 +1,68 @@
+"""What the test files share: the one list of back ends, and the tiny models."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import dlmfast
+
+DATA = Path(__file__).parent / "data"
+CHECKPOINTS = DATA / "checkpoints"
+FAMILIES = ["llada-tiny", "dream-tiny"]
+HAS_GPU = torch.cuda.is_available()
+
+HOST_BACKENDS = ["torch", "cpu"]
+# Without a GPU, `triton` is the interpreter. `pytest -m kernels` selects its cases.
+BACKENDS = [*HOST_BACKENDS, pytest.param("triton", marks=pytest.mark.kernels)]
+
+
+def device_of(backend):
+    return torch.device("cuda" if backend == "triton" and HAS_GPU else "cpu")
+
+
+def interpreted(backend):
+    return backend == "triton" and not HAS_GPU
+
+
+@functools.cache
+def loaded(name, backend="cpu"):
+    return dlmfast.load(CHECKPOINTS / name, device=device_of(backend))
+
+
+def tiny(name, backend="cpu"):
+    return loaded(name, "triton" if backend == "triton" else "cpu")[0]
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def random_prompts(*lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(490, (length,), generator=generator).tolist() for length in lengths]
+
+
+def sampler_cases(prefix=""):
+    cases = json.loads((CHECKPOINTS / "cases.json").read_text())
+    return [pytest.param(case, id=case["id"]) for case in cases if case["function"].startswith(prefix)]
+
+
+class Scripted:
+    """A model whose logits at position p are `table[p]`, whatever the tokens. It keeps the ids of each call."""
+
+    def __init__(self, table):
+        self.table, self.device, self.calls = table, table.device, []
+
+    def __call__(self, ids):
+        self.calls.append(ids.clone())
+        return self.table[: ids.shape[1]].expand(len(ids), -1, -1)
+
+
+def peaked(tokens, heights, vocab=8):
+    """Logits [len(tokens), vocab] that are 0 but for one height in each row."""
+    logits = torch.zeros(len(tokens), vocab)
+    logits[range(len(tokens)), tokens] = torch.tensor(heights, dtype=torch.float32)
+    return logits

@@ -1,0 +1,156 @@
+"""Choosing a back end, checking it, and the C++ binding's own guards."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import dlmfast
+from dlmfast import _native, backends
+from dlmfast.backends import gpu
+from dlmfast.cli import main
+
+
+@pytest.fixture
+def fresh_choice():
+    backends._usable.cache_clear()
+    yield
+    backends._usable.cache_clear()
+
+
+def break_decide(monkeypatch, kind, fault):
+    decide = kind.decide
+
+    def broken(self, job, rule=None):
+        if fault == "raises":
+            raise RuntimeError("ptxas fell over")
+        sheet = decide(self, job, rule)
+        sheet.values[0] *= 1.001
+        return sheet
+
+    monkeypatch.setattr(kind, "decide", broken)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("fault", "cause"), [("raises", "ptxas fell over"), ("differs", "where the reference has")])
+def test_auto_warns_once_and_uses_the_reference_if_a_kernel_fails(monkeypatch, fresh_choice, fault, cause):
+    break_decide(monkeypatch, gpu.TritonBackend, fault)
+    if not torch.cuda.is_available():
+        checked = backends._checked
+        monkeypatch.setattr(backends, "_checked", lambda backend, _: checked(backend, torch.device("cpu")))
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        assert [backends.resolve("auto", torch.device("cuda", 0)).name for _ in range(2)] == ["torch"] * 2
+    assert len([each for each in caught if "dlmfast" in str(each.message)]) == 1
+
+
+@pytest.mark.kernels
+def test_doctor_passes_here(capsys):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert "ok      triton on" in output and f"score and select, {_native.simd_targets()[-1]}" in output
+    assert "absent" not in output and torch.__version__ in output
+
+
+def test_doctor_fails_on_a_mismatch_and_goes_on(monkeypatch, capsys):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    break_decide(monkeypatch, type(backends.host()), "differs")
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert "FAILED  cpu on cpu: score and select" in output and "triton on" in output
+
+
+def test_a_named_back_end_that_cannot_run_is_an_error(monkeypatch):
+    with pytest.raises(ValueError, match="takes CPU tensors, and these are on cuda"):
+        backends.resolve("cpu", torch.device("cuda", 0))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
+        dlmfast.score(torch.ones(2), "triton")
+    monkeypatch.setenv("DLMFAST_SIMD", "mmx")
+    with pytest.raises(ValueError, match="DLMFAST_SIMD.*'mmx'"):
+        dlmfast.score(torch.ones(2), "cpu")
+
+
+def native_score(**changes):
+    arguments = {
+        "logits": np.zeros((1, 2, 5), np.float32),
+        "source": np.array([[0, 1]]),
+        **{"mask_id": -1, "banned": [], "uniform": None, "inverse_temperature": 1.0, "given": None},
+        **{"token": np.zeros((1, 2), np.int64), "values": np.zeros((4, 1, 2), np.float32)},
+        **{"target": _native.simd_targets()[0], "threads": 1},
+    } | changes
+    _native.score(**arguments)
+    return arguments["token"].tolist()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"source": np.array([[0, 2]])},
+        {"source": np.array([[0, 1], [0, 1]])},
+        {"logits": np.zeros((1, 2, 10), np.float32)[..., ::2]},
+        {"logits": np.zeros((1, 2, 0), np.float32)},
+        {"logits": np.zeros((1, 2, 5), np.int8)},
+        {"logits": np.zeros((2, 5), np.float32)},
+        {"token": np.zeros((1, 1), np.int64)},
+        {"token": np.zeros((1, 2), np.int32)},
+        {"values": np.zeros((3, 1, 2), np.float32)},
+        {"uniform": np.zeros((1, 1))},
+        {"given": np.zeros((1, 1), np.int64)},
+        {"target": "mmx"},
+    ],
+)
+def test_the_binding_refuses_what_would_go_out_of_bounds(changes):
+    with pytest.raises((ValueError, TypeError)):
+        native_score(**changes)
+
+
+def test_the_binding_survives_wild_values():
+    assert native_score(mask_id=2**62, banned=[2**62, -(2**62), 0], threads=-5) == [[1, 1]]
+    assert native_score(given=np.array([[5, -9]])) == [[-2, -2]]
+    assert native_score(uniform=np.array([[-1.0, np.nan]]), threads=2**31 - 1) == [[0, 4]]
+    with pytest.raises(ValueError, match="picked"):
+        _native.select(
+            "topk", 1, 1, np.zeros((1, 2), np.int64), np.zeros((4, 1, 2), np.float32), np.zeros((1, 1), bool)
+        )
+
+
+def test_score_releases_the_gil():
+    """With no switching by the clock, the other thread can only run while the call has let go."""
+    ticks, stop, interval = [], threading.Event(), sys.getswitchinterval()
+
+    def tick():
+        while not stop.is_set():
+            ticks.append(1)
+            time.sleep(0.0001)
+
+    logits = np.broadcast_to(np.zeros(100_000, np.float32), (1, 2000, 100_000))
+    outputs = {"token": np.zeros((1, 2000), np.int64), "values": np.zeros((4, 1, 2000), np.float32)}
+    source, thread = np.arange(2000)[None], threading.Thread(target=tick)
+    sys.setswitchinterval(100)
+    try:
+        thread.start()
+        before = len(ticks)
+        native_score(logits=logits, source=source, **outputs)
+        assert len(ticks) > before
+    finally:
+        stop.set()
+        sys.setswitchinterval(interval)
+        thread.join()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_score_needs_no_vocabulary_sized_memory():
+    program = """
+import resource, torch, dlmfast
+logits = torch.ones(256, 126464, dtype=torch.bfloat16)
+dlmfast.score(logits[:2])
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+dlmfast.unmask(logits, torch.zeros(256, dtype=torch.int64), 0, backend="cpu")
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program], env=os.environ)) < 8000  # KiB, of 63,000

@@ -1,0 +1,137 @@
+"""Models that people already hold: transformers masked LMs, official objects, and PEFT wrappers."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from plain import OfficialDream, OfficialLlada
+from support import CHECKPOINTS, random_prompts, tiny
+
+import dlmfast
+from dlmfast.compat import fast_dllm
+from dlmfast.models.masked_lm import WELL_BEHAVED, can_narrow
+
+PROMPTS = random_prompts(5, 11, 5)
+OFFICIAL = [
+    pytest.param("llada-tiny", lambda: OfficialLlada(honours_mask=False), id="older-llada"),
+    pytest.param("llada-tiny", lambda: OfficialLlada(honours_mask=True), id="llada"),
+    pytest.param("dream-tiny", OfficialDream, id="dream"),
+]
+
+
+def masked_lm(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=505, max_position_embeddings=40, initializer_range=0.5, pad_token_id=1, **sizes
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForMaskedLM.from_config(config).eval()
+
+
+def tokens(model, **options):
+    return dlmfast.decode(model, PROMPTS, 12, 6, stop_at_eos=False, **options).tokens.tolist()
+
+
+@pytest.mark.parametrize("model_type", [*sorted(WELL_BEHAVED), "fnet"])
+def test_a_masked_lm_gives_what_its_whole_forward_gives_each_row_alone(model_type):
+    model, shapes = masked_lm(model_type), []
+    expected = tokens(lambda ids: model(ids).logits, mask_id=504, policy="topk:k=4")
+    model.get_output_embeddings().register_forward_hook(lambda _, x, y: shapes.append(y.shape[:-1].numel()))
+    assert tokens(model, mask_id=504, policy="topk:k=4") == expected
+    assert can_narrow(model) == (model_type != "fnet")
+    if can_narrow(model):
+        assert shapes == [18, 6, 18, 6]
+        assert model(torch.tensor([[5, 6]])).logits.shape == (1, 2, 505)  # the model itself is not narrowed
+
+
+@pytest.mark.parametrize(("model_type", "positions"), [("bert", 40), ("roberta", 38), ("distilbert", 40)])
+def test_learned_positions_are_a_limit(model_type, positions):
+    model = masked_lm(model_type)
+    assert dlmfast.decode(model, [5] * (positions - 2), 2, mask_id=504).tokens.shape == (1, 2)
+    with pytest.raises(ValueError, match=f"{positions + 1} tokens long, but the model has only {positions} positions"):
+        dlmfast.decode(model, [5] * (positions - 2), 3, mask_id=504)
+
+
+def test_a_masked_lm_has_no_cache_and_dropout_is_pointed_out():
+    with pytest.raises(ValueError, match="cannot have a cache.*'bert'"):
+        tokens(masked_lm("bert"), mask_id=504, cache="prefix")
+    with pytest.warns(UserWarning, match="model.eval"):
+        tokens(masked_lm("bert").train(), mask_id=504)
+
+
+def test_loading_a_masked_lm(tmp_path):
+    model = masked_lm("bert")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(OSError, match="tokenizer"):
+        dlmfast.load(tmp_path)
+    dlmfast.load(CHECKPOINTS / "dream-tiny")[1].save_pretrained(tmp_path)
+    loaded, tokenizer = dlmfast.load(tmp_path, "cpu")
+    assert tokens(loaded) == tokens(model, mask_id=tokenizer.mask_token_id)
+
+    model.bert.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="lacks the weight cls"):
+        dlmfast.load(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
+    with pytest.raises(OSError, match="truncated"):
+        dlmfast.load(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "make"), OFFICIAL)
+@pytest.mark.parametrize("cache", [None, "prefix", "dual"])
+def test_an_official_object_works_as_it_is(name, make, cache):
+    model = make()
+    assert tokens(model, cache=cache) == tokens(tiny(name), cache=cache)
+    if cache is None:
+        assert ((3, 23) in model.batches) == getattr(model, "honours_mask", True)
+
+
+@pytest.mark.parametrize(("name", "make"), OFFICIAL)
+def test_a_peft_wrapper_works_with_its_adapter(name, make):
+    torch.manual_seed(0)
+    wrapped = peft.get_peft_model(
+        make(), peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    )
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        dlmfast.convert(wrapped)
+    adapted = [tokens(wrapped, cache=cache) for cache in (None, "dual")]
+    merged = dlmfast.convert(wrapped.merge_and_unload())
+    assert adapted == [tokens(merged, cache=cache) for cache in (None, "dual")]
+    assert adapted[0] != tokens(tiny(name))
+
+
+def test_dreams_shift_survives_torchs_wrappers():
+    assert tokens(torch.nn.DataParallel(OfficialDream())) == tokens(tiny("dream-tiny"))
+
+
+@pytest.mark.parametrize(("name", "make"), OFFICIAL[1:])
+def test_convert_consumes_the_original_and_says_so(name, make):
+    original = make()
+    model = dlmfast.convert(original, eot_id=498)
+    assert type(model) is type(tiny(name)) and model.config.eot_token_id == 498 and dlmfast.convert(model) is model
+    assert tokens(model) == tokens(tiny(name))
+    assert sum(p.ndim == 2 for p in original.parameters()) == 1  # the embedding, which is shared
+    with pytest.raises(RuntimeError, match="convert took this model's weights"):
+        original(torch.tensor([[1]]))
+
+
+def test_a_refused_conversion_changes_nothing():
+    model = OfficialLlada(honours_mask=True)
+    with pytest.raises(ValueError, match="eot_id 126348 is outside"):
+        dlmfast.convert(model, eot_id=126348)
+    model.config.alibi = True
+    with pytest.raises(ValueError, match="cannot be converted.*alibi"):
+        dlmfast.convert(model)
+    assert tokens(model) == tokens(tiny("llada-tiny"))
+
+
+def test_the_cached_functions_leave_an_official_object_as_it_was():
+    model, prompt = OfficialLlada(honours_mask=False), torch.tensor(PROMPTS[:1])
+    before = copy.deepcopy(model.state_dict())
+    for function in (fast_dllm.generate_with_prefix_cache, fast_dllm.generate_with_dual_cache):
+        assert torch.equal(function(model, prompt, 8, 16, 8)[0], function(tiny("llada-tiny"), prompt, 8, 16, 8)[0])
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not model.training and all(p.requires_grad for p in model.parameters())

@@ -1,0 +1,165 @@
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import CHECKPOINTS, FAMILIES, loaded, sampler_cases, tiny
+
+import dlmfast
+from dlmfast import text
+from dlmfast.models.traits import describe
+
+SHARD = "model-00002-of-00003.safetensors"
+IDS = torch.tensor([[1, 2, 3]])
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    def make(name, **changes):
+        """A copy of a checkpoint, with config fields changed; `...` removes one."""
+        folder = shutil.copytree(CHECKPOINTS / name, tmp_path / name)
+        config = json.loads((folder / "config.json").read_text()) | changes
+        (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))
+        return folder
+
+    return make
+
+
+def edit_weights(folder, edit):
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(weights)
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(("name", "mask", "ends"), [("llada-tiny", 495, (494, 498)), ("dream-tiny", 504, (500, 502))])
+def test_ids_come_from_the_checkpoint(name, mask, ends):
+    model, tokenizer = loaded(name)
+    traits = describe(model, model.device)
+    assert (traits.mask_id, traits.end_ids, tokenizer.mask_token_id) == (mask, ends, mask)
+    assert tokenizer.padding_side == "left"
+
+
+@pytest.mark.parametrize("case", [case for case in sampler_cases() if "messages" in case.values[0]])
+def test_chat_templates(case):
+    assert [text.encode(loaded(case["checkpoint"])[1], case["messages"][0]["content"])] == case["prompt"]
+
+
+def test_dreams_real_tokenizer_layout(copy_of):
+    folder = copy_of("dream-tiny")
+    (folder / "tokenizer.json").unlink()
+    model, tokenizer = dlmfast.load(folder, device="cpu")
+    sample = "Short name, how many?\n 12 é<|mask|>"
+    assert text.encode(tokenizer, sample) == text.encode(loaded("dream-tiny")[1], sample)
+    assert describe(model, model.device).end_ids == (500, 502)
+    assert text.to_text(tokenizer, [*tokenizer("by in")["input_ids"], 508, 500]) == "by in"  # 508 is a spare row
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", torch.bfloat16, "torch.bfloat16", "bf16"])
+def test_dtype_by_name_or_value(dtype):
+    model, _ = dlmfast.load(CHECKPOINTS / "dream-tiny", "cpu", dtype)
+    assert {p.dtype for p in model.parameters()} == {model(IDS).logits.dtype} == {torch.bfloat16}
+
+
+def test_auto_dtype_is_the_stored_one(copy_of):
+    folder = copy_of("dream-tiny")
+    edit_weights(folder, lambda weights: weights.update({name: w.half() for name, w in weights.items()}))
+    assert dlmfast.load(folder)[0].dtype == torch.float16
+
+
+def test_a_tied_head(copy_of):
+    folder = copy_of("dream-tiny")
+    edit_weights(folder, lambda weights: weights["lm_head.weight"].copy_(weights["model.embed_tokens.weight"]))
+    expected = dlmfast.load(folder, "cpu")[0](IDS).logits
+    edit_weights(folder, lambda weights: weights.pop("lm_head.weight"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    assert torch.equal(dlmfast.load(folder, "cpu")[0](IDS).logits, expected)
+
+
+def test_a_config_saved_by_transformers_5_or_a_windows_editor(copy_of):
+    folder = copy_of("dream-tiny", rope_theta=..., rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+    assert torch.equal(dlmfast.load(folder, "cpu")[0](IDS).logits, tiny("dream-tiny")(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("llada-tiny", {"num_experts": 64}, "MoE.*num_experts=64"),
+        ("llada-tiny", {"architectures": ["LLaDAMoEModel"]}, "LLaDAMoEModel"),
+        ("llada-tiny", {"block_type": ...}, "block_type='sequential'"),
+        ("llada-tiny", {"alibi": True}, "alibi=True"),
+        ("llada-tiny", {"scale_logits": True}, "scale_logits"),
+        ("llada-tiny", {"attention_layer_norm": True}, "attention_layer_norm"),
+        ("llada-tiny", {"d_model": ...}, "d_model"),
+        ("llada-tiny", {"n_heads": 3}, "do not divide"),
+        ("llada-tiny", {"n_layers": 3}, "lacks 9 tensors.*blocks.2"),
+        ("llada-tiny", {"n_layers": 1}, "blocks.1.*no such tensor"),
+        ("llada-tiny", {"mlp_hidden_size": 64}, r"shape \[.*176.*implies shape"),
+        ("llada-tiny", {"mask_token_id": 503}, "mask_token_id 503 is outside"),
+        ("llada-tiny", {"mask_token_id": ...}, "mask_token_id"),
+        ("dream-tiny", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling"),
+        ("dream-tiny", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("dream-tiny", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("dream-tiny", {"model_type": "qwen2"}, "model_type 'qwen2'"),
+    ],
+)
+def test_a_config_we_do_not_implement_is_refused_by_name(copy_of, name, changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        dlmfast.load(copy_of(name, **changes))
+
+
+@pytest.mark.parametrize(
+    ("file", "keep", "cause"),
+    [
+        (SHARD, None, f"{SHARD} is missing"),
+        (SHARD, -1, f"{SHARD} is truncated"),
+        (SHARD, 20, f"{SHARD} is truncated"),
+        (SHARD, 0, f"{SHARD} is truncated"),
+        ("model.safetensors.index.json", None, "neither model.safetensors"),
+        ("model.safetensors.index.json", 50, "index.json is not valid JSON"),
+        ("config.json", None, "config.json is missing"),
+        ("config.json", 50, "config.json is not valid JSON"),
+        ("tokenizer.json", None, "neither tokenizer.json"),
+        ("tokenizer.json", 50, "tokenizer files"),
+    ],
+)
+def test_a_missing_or_truncated_file_is_named(copy_of, file, keep, cause):
+    path = copy_of("llada-tiny") / file
+    path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises((ValueError, OSError), match=cause):
+        dlmfast.load(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"dtype": "int8"}, "dtype 'int8'"), ({"device": "gpu"}, "'gpu'"), ({"device": "cuda:99"}, "99")],
+)
+def test_bad_arguments(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        dlmfast.load(CHECKPOINTS / "llada-tiny", **options)
+
+
+def test_a_path_that_does_not_exist(tmp_path):
+    with pytest.raises(OSError, match="nowhere' is not a folder"):
+        dlmfast.load(tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_from_the_hub_without_remote_code(monkeypatch, copy_of, name):
+    folder = copy_of(name)
+    for script in ("modeling_llada", "configuration_llada", "configuration_dream", "tokenization_dream"):
+        (folder / f"{script}.py").write_text("raise SystemExit('remote code ran')")
+
+    def snapshot(repository, allow_patterns, revision):
+        assert (repository, revision) == ("someone/model", "v2")
+        wanted = {path for pattern in allow_patterns for path in folder.glob(pattern)}
+        assert wanted == set(folder.iterdir()) - set(folder.glob("*.py"))
+        return str(folder)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, filename, revision: str(folder / filename))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    model, _ = dlmfast.load("someone/model", "cpu", revision="v2")
+    assert torch.equal(model(IDS).logits, tiny(name)(IDS).logits)
