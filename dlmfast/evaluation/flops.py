@@ -1,0 +1,70 @@
+"""Floating-point operations, from a model's config and from what its passes computed. A multiply-add is two."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..models.architecture import family_of, read_architecture
+
+if TYPE_CHECKING:
+    from ..decoding.row import Work
+
+_LLAMA = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A transformer with grouped-query attention and a gated MLP."""
+
+    width: int
+    layers: int
+    heads: int
+    mlp_width: int
+    vocab: int
+    kv_heads: int
+    head_size: int
+    tied_head: bool
+
+    @property
+    def parameters(self) -> int:
+        """The matrices; norms and biases are under 0.01% of a 7B model."""
+        return self.layers * (self._keys_values + self._rest) + self.width * self.vocab * (1 if self.tied_head else 2)
+
+    def rule_of_thumb(self, work: Work) -> int:
+        """2N for each token of each pass."""
+        return 2 * self.parameters * work.tokens
+
+    def by_layer(self, work: Work) -> int:
+        """The matrix products, attention's two included. The last layer and the head run on fewer tokens."""
+        early = self.layers - 1
+        products = self._keys_values * self.layers * work.tokens + self._rest * (early * work.tokens + work.last_tokens)
+        attention = 2 * self.heads * self.head_size * (early * work.pairs + work.last_pairs)
+        return 2 * (products + attention + self.width * self.vocab * work.head_tokens)
+
+    @property
+    def _keys_values(self) -> int:
+        return 2 * self.width * self.kv_heads * self.head_size
+
+    @property
+    def _rest(self) -> int:
+        """Queries, attention's output, and the MLP's three matrices."""
+        return self.width * (2 * self.heads * self.head_size + 3 * self.mlp_width)
+
+
+def read_shape(config: Mapping[str, Any]) -> Shape | None:
+    """None for a model that is not built like Llama, such as BERT: the formula would be wrong for it."""
+    if family_of(config.get("model_type")) is not None:
+        try:
+            a = read_architecture(config)
+        except ValueError:  # an official object with experts, say
+            return None
+        return Shape(a.width, a.layers, a.heads, a.mlp_width, a.vocab, a.kv_heads, a.head_size, a.tied_head)
+    if "layer_norm_eps" in config or not all(isinstance(config.get(name), int) for name in _LLAMA):
+        return None
+    if any(value for name, value in config.items() if "expert" in name):
+        return None
+    width, layers, heads, mlp_width, vocab = (config[name] for name in _LLAMA)
+    kv_heads, head_size = config.get("num_key_value_heads") or heads, config.get("head_dim") or width // heads
+    return Shape(width, layers, heads, mlp_width, vocab, kv_heads, head_size, bool(config.get("tie_word_embeddings")))

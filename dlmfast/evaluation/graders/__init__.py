@@ -1,0 +1,11 @@
+"""What decides whether an answer is right: the number reader, math-verify's worker and the sandbox."""
+
+from __future__ import annotations
+
+
+class GraderError(Exception):
+    """One answer could not be judged. It becomes that sample's error, and the run goes on."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind

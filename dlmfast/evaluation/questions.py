@@ -1,0 +1,88 @@
+"""A task's questions: from a file, the hub or a generator. All are checked before the first is asked."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import random
+import tempfile
+from array import array
+from collections.abc import Iterable, Iterator
+
+from .tables import read_records
+from .tasks.base import Question, Task
+
+GENERATED = 500  # puzzles, when no limit is given
+
+
+class Questions:
+    """Indexed by data row. They wait in a temporary file, so that a large set costs no memory."""
+
+    def __init__(self, questions: Iterable[Question], source: str) -> None:
+        self.source = source
+        self.file = tempfile.SpooledTemporaryFile(max_size=1 << 20)  # noqa: SIM115  (`close` closes it)
+        self.offsets = array("q")
+        self.rows_by_id: dict[int, int] = {}
+        try:
+            for index, question in enumerate(questions):
+                self.offsets.append(self.file.tell())
+                self.file.write(json.dumps(vars(question)).encode() + b"\n")
+                if question.details.get("id") is not None:
+                    self.rows_by_id.setdefault(question.details["id"], index)
+        except BaseException:
+            self.close()
+            raise
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def __getitem__(self, index: int) -> Question:
+        return Question(**json.loads(self._line(index)))
+
+    def digest(self, indices: Iterable[int]) -> str:
+        """Of the content as it was read, so that it is the same in every file format."""
+        digest = hashlib.sha256()
+        for index in indices:
+            digest.update(self._line(index))
+        return digest.hexdigest()
+
+    def close(self) -> None:
+        self.file.close()
+
+    def _line(self, index: int) -> bytes:
+        self.file.seek(self.offsets[index])
+        return self.file.readline()
+
+
+def load_questions(task: Task, data: str | os.PathLike[str] | None, seed: int, count: int | None) -> Questions:
+    """`seed` and `count` are for the puzzles' generators."""
+    if data is not None:
+        return Questions(read_questions(task, data), str(data))
+    if task.generates:
+        return Questions(generate(task, f"question {seed}", count or GENERATED), f"generated with seed {seed}")
+    if task.hub is None:
+        raise ValueError(f"the task {task.name} needs --data: a file with a question and an answer in each row")
+    path = download(task.hub.repository, task.hub.test, "--data")
+    return Questions(read_questions(task, path), f"{task.hub.repository}/{task.hub.test}")
+
+
+def read_questions(task: Task, path: str | os.PathLike[str]) -> Iterator[Question]:
+    return map(task.read, read_records(path, task.columns))
+
+
+def generate(task: Task, stream: str, count: int) -> Iterator[Question]:
+    """Each puzzle has a seed of its own, so a shorter set is the start of a longer one."""
+    return (task.generate(random.Random(f"{stream} {index}")) for index in range(count))
+
+
+def download(repository: str, filename: str, flag: str) -> str:
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.hf_hub_download(repository, filename, repo_type="dataset")
+    except Exception as error:  # the hub's error classes, and its HTTP library, vary between releases
+        raise OSError(
+            f"{filename} of the data set {repository} could not be fetched from the hub; name a local copy with "
+            f"{flag} ({' '.join(str(error).split())})"
+        ) from error
