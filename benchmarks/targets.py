@@ -1,0 +1,162 @@
+"""Every speed and memory target, and how its figure follows from the stored records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Record = dict[str, Any]
+
+
+def select(records: list[Record], **facts: Any) -> list[Record]:
+    return [record for record in records if all(record.get(name) == value for name, value in facts.items())]
+
+
+@dataclass(frozen=True)
+class Target:
+    text: str
+    facts: dict[str, Any]  # which record
+    measure: Callable[[dict[str, float]], float]  # from its seconds, or bytes
+    bound: str  # ">=" or "<="
+    goal: float
+    unit: str = "x"
+    limit: str = ""  # what limits the figure; shown when it misses
+
+    def figure(self, records: list[Record]) -> float | None:
+        found = select(records, **self.facts, tiny=None)
+        try:
+            return self.measure(found[-1].get("seconds") or found[-1]["bytes"]) if found else None
+        except KeyError:  # a rival that could not run
+            return None
+
+    def verdict(self, figure: float) -> str:
+        return "met" if (figure >= self.goal if self.bound == ">=" else figure <= self.goal) else "missed"
+
+    def show(self, figure: float) -> str:
+        return f"{figure:.3g}{self.unit}"
+
+
+def ratio(above: str, below: str, scale: float = 1) -> Callable[[dict[str, float]], float]:
+    return lambda figures: scale * figures[above] / figures[below]
+
+
+def value(name: str, scale: float) -> Callable[[dict[str, float]], float]:
+    return lambda figures: scale * figures[name]
+
+
+def over_products(seconds: dict[str, float]) -> float:
+    return seconds["dlmfast"] / min(time for name, time in seconds.items() if name.startswith("products alone"))
+
+
+def cpu(group: str, case: str | None, **facts: Any) -> dict[str, Any]:
+    return {"device": "cpu", "group": group, "case": case, **facts}
+
+
+def gpu(group: str, case: str, **facts: Any) -> dict[str, Any]:
+    return {"device": "cuda", "group": group, "case": case, **facts}
+
+
+FP32, BF16 = cpu("score", "headline", dtype="float32"), cpu("score", "headline", dtype="bfloat16")
+AT_THE_CEILING = "Memory bandwidth: see the plain read in the same table, which no kernel can beat."
+MKL = (
+    "On Intel the fastest path is MKL with weights packed for each row count, which needs a second copy of them. "
+    "The model uses oneDNN, with one copy; its products are in the same table."
+)
+
+TARGETS = [
+    Target(
+        "`cpu` `score`, fp32: speed over eager torch", FP32, ratio("torch", "dlmfast"), ">=", 10, limit=AT_THE_CEILING
+    ),
+    Target("`cpu` `score`, bf16: speed over eager torch", BF16, ratio("torch", "dlmfast"), ">=", 10),
+    Target("`cpu` `score`, fp32: time over a plain read", FP32, ratio("dlmfast", "read"), "<=", 1.5),
+    Target("`cpu` `score`, bf16: speed over `torch.compile`", BF16, ratio("torch.compile", "dlmfast"), ">=", 2.5),
+    Target(
+        "`cpu` `score`, fp32: two threads over one",
+        cpu("threads", None),
+        ratio("dlmfast", "dlmfast, two threads"),
+        ">=",
+        1.7,
+    ),
+    Target(
+        "`cpu` DiCo `select`, block 256: share of that `score`",
+        cpu("decision", "fresh", policy="dico"),
+        ratio("dlmfast select alone", "dlmfast score alone", 100),
+        "<=",
+        2,
+        "%",
+    ),
+    Target(
+        "`cpu` sampled decision: time over a greedy one",
+        cpu("decision", "fresh", policy="threshold", rows=256),
+        ratio("dlmfast sampled", "dlmfast"),
+        "<=",
+        2.5,
+    ),
+    Target(
+        "CPU decode, no cache: time over its products alone",
+        cpu("decode", "no cache"),
+        over_products,
+        "<=",
+        1.25,
+        limit=MKL,
+    ),
+    Target(
+        "CPU decode, dual cache: time over its products alone",
+        cpu("decode", "dual cache"),
+        over_products,
+        "<=",
+        1.25,
+        limit=MKL,
+    ),
+    Target(
+        "CPU decode, roberta-base: speed over the baseline",
+        cpu("decode", "masked LM"),
+        ratio("baseline", "dlmfast"),
+        ">=",
+        1.3,
+    ),
+    Target("Memory for a step's logits and decision", cpu("memory", "logits"), value("dlmfast", 1e-6), "<=", 20, " MB"),
+    Target("Peak memory with ten times the prompt", cpu("memory", "prompt"), ratio("long", "short"), "<=", 10),
+    # A copy moves each byte twice.
+    Target(
+        "H100 `score`, bf16, 4,096 rows: share of the copy bandwidth",
+        gpu("score", "headline", dtype="bfloat16"),
+        ratio("copy", "dlmfast", 50),
+        ">=",
+        90,
+        "%",
+    ),
+    *(
+        Target(
+            f"H100 `{policy}` decision, 32 rows, in a graph",
+            gpu("decision", "fresh", policy=policy, rows=32),
+            value("dlmfast", 1e6),
+            "<=",
+            15,
+            " µs",
+        )
+        for policy in ("threshold", "factor")
+    ),
+    Target(
+        "H100 DiCo decision, block 256, with its copy to the host",
+        gpu("decision", "fresh", policy="dico"),
+        value("dlmfast", 1e6),
+        "<=",
+        100,
+        " µs",
+    ),
+    Target(
+        "H100 LLaDA-8B: a dual-cache step", gpu("steps", "dual", model="LLaDA-8B"), value("step", 1e3), "<=", 7, " ms"
+    ),
+    Target(
+        "H100 LLaDA-8B: an uncached step", gpu("steps", "none", model="LLaDA-8B"), value("step", 1e3), "<=", 32, " ms"
+    ),
+    Target(
+        "H100 LLaDA-8B, dual cache: TPS at batch 8 over batch 1",
+        gpu("decode", "batch", model="LLaDA-8B"),
+        ratio("dlmfast", "batch 8", 8),
+        ">=",
+        2,
+    ),
+]
