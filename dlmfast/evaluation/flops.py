@@ -63,7 +63,7 @@ def read_shape(config: Mapping[str, Any]) -> Shape | None:
         return Shape(a.width, a.layers, a.heads, a.mlp_width, a.vocab, a.kv_heads, a.head_size, a.tied_head)
     if "layer_norm_eps" in config or not all(isinstance(config.get(name), int) for name in _LLAMA):
         return None
-    if any(value for name, value in config.items() if "expert" in name):
+    if any(value for name, value in config.items() if name.endswith("_experts")):
         return None
     width, layers, heads, mlp_width, vocab = (config[name] for name in _LLAMA)
     kv_heads, head_size = config.get("num_key_value_heads") or heads, config.get("head_dim") or width // heads

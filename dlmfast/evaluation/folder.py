@@ -103,6 +103,8 @@ class Folder:
                 pass
         used = (self.path / SUMMARY).exists() or any(file.stat().st_size for file in journals(self.path))
         if not used:
+            if (self.path / RUN).exists():
+                read_stored(self.path / RUN)  # refuses another program's file
             self.write(RUN, {"format_version": FORMAT_VERSION, "config": config})
         elif difference := self.difference(config):
             raise ValueError(f"{self.path} holds {difference}; nothing was changed. Choose another folder")

@@ -21,7 +21,7 @@ class Questions:
 
     def __init__(self, questions: Iterable[Question], source: str) -> None:
         self.source = source
-        self.file = tempfile.SpooledTemporaryFile(max_size=1 << 20)  # noqa: SIM115  (`close` closes it)
+        self.file = tempfile.SpooledTemporaryFile(max_size=1 << 16)  # noqa: SIM115  (`close` closes it)
         self.offsets = array("q")
         self.rows_by_id: dict[int, int] = {}
         try:

@@ -142,7 +142,8 @@ def _records(stream: Any, name: str, columns: Columns) -> Iterator[Record]:
         rest = _lines(text, name, DOCUMENT_LIMIT, len(head))
         return _document(_whole(itertools.chain(head, rest), name, DOCUMENT_LIMIT), name, columns)
     lines = itertools.chain(head, _lines(text, name, ROW_LIMIT, len(head)))
-    return _json_lines(lines, name, columns) if as_json or ".jsonl" in suffixes else _delimited(lines, name, columns)
+    # What is named JSON and begins otherwise gets JSON's error, not a CSV's.
+    return (_json_lines if as_json or {".json", ".jsonl"} & {*suffixes} else _delimited)(lines, name, columns)
 
 
 def _decoded(stream: Any) -> IO[str]:

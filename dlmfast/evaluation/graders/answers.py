@@ -53,7 +53,7 @@ def final_number(text: str) -> str | None:
     for span in marked(text):
         if found := numbers(span.rpartition("=")[2]):
             # A span that opens with words is a sentence, whose result comes last.
-            sentence = re.match(r"\s*[A-Za-z]+[\s,'][^\d]*[A-Za-z]", span) and "=" not in span
+            sentence = re.match(r"\s*[A-Za-z]+[\s,']", span) and "=" not in span
             return found[-1] if sentence else found[0]
     return next(reversed(numbers(text)), None)
 

@@ -60,13 +60,13 @@ class Countdown(Task):
         if len(items) < 2 or not all(re.fullmatch(r"[0-9]{1,9}", item) for item in items):
             raise record.error(f"the input {brief(written)} is not a list of whole numbers, such as 3,5,7")
         numbers = list(map(int, items))
-        if re.fullmatch(r"-?[0-9]{1,18}(\.0+)?", output):
+        if re.fullmatch(r"-?\d+", target := answers.as_number(output) or ""):
             if self.as_paper:
                 raise record.error(
                     "the paper's grader compares with a stored chain of equations, and this row has only a target; "
                     "use the corrected protocol"
                 )
-            return _question(numbers, int(output.partition(".")[0]), "", "")
+            return _question(numbers, int(target), "", "")
         # A shot reasons first, and then states its chain.
         chain = _stated(output) or output
         if not reaches(_formula(chain), numbers[:-1], numbers[-1]):

@@ -98,8 +98,10 @@ def _question(puzzle: str, solution: str) -> Question:
 def _cells(record: Record, name: str) -> str:
     value = record.fields.get(name)
     written = str(value) if isinstance(value, list) else record.text(name).strip()
-    if re.fullmatch(r"\d[.,]?\d*[eE]\+?\d+", written):
-        raise record.error(f"the {name} {written} has lost digits: {_AS_TEXT}")
+    if exponent := re.fullmatch(r"(\d)[.,]?(\d*)[eE]\+?(\d{1,3})", written):
+        if len(exponent[2]) != int(exponent[3]):
+            raise record.error(f"the {name} {written} has lost digits: {_AS_TEXT}")
+        written = exponent[1] + exponent[2]
     # pandas writes a column of numbers that has a gap as floats.
     written = written.removesuffix(".0") if re.fullmatch(r"\d{16}\.0|[1-4]\d{0,12}\.0", written) else written
     cells = re.sub(r"[._]", "0", re.sub(r"[\s,/|'\"\[\]=]", "", written))
