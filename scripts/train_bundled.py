@@ -24,7 +24,7 @@ from dlmfast import bundled
 from dlmfast.models.architecture import read_architecture
 
 SPECIAL = ["<|startoftext|>", "<|endoftext|>", "<|mdm_mask|>", "<|answer|>", "<|unknown|>"]
-VOCABULARY = [*"0123456789\n", bundled.SUDOKU_INSTRUCTION, bundled.MULTIPLY_INSTRUCTION, *SPECIAL]
+VOCABULARY = [*"0123456789\n", bundled.SUDOKU_INSTRUCTION, bundled.DIVIDE_INSTRUCTION, *SPECIAL]
 IDS = {token: index for index, token in enumerate(VOCABULARY)}
 BOS, EOS, MASK, ANSWER, _ = (IDS[token] for token in SPECIAL)
 WIDTH, LAYERS, HEADS, MLP_WIDTH, THETA, LONGEST_ANSWER = 96, 5, 4, 256, 1000.0, 256
@@ -66,11 +66,6 @@ def sudoku(rng: random.Random, grids: list[str], excluded: set[str]) -> Example:
             return bundled.SUDOKU_INSTRUCTION, bundled.as_rows(puzzle), bundled.as_rows(grid)
 
 
-def multiply(rng: random.Random) -> Example:
-    number = rng.randrange(2 * 10 ** (bundled.MULTIPLY_DIGITS - 1), 10**bundled.MULTIPLY_DIGITS)
-    return bundled.MULTIPLY_INSTRUCTION, str(number), str(7 * number)
-
-
 def loss_of(model: torch.nn.Module, examples: list[Example], gen_length: int) -> torch.Tensor:
     """LLaDA's: mask each answer token with a probability t drawn for the row, and weigh its loss by 1 / t."""
     prompts = torch.tensor([[BOS, IDS[first], *map(IDS.get, problem), ANSWER] for first, problem, _ in examples])
@@ -105,9 +100,9 @@ def train(steps: int, excluded: set[str], rng: random.Random) -> torch.nn.Module
     for step in range(1, steps + 1):
         # Some steps take long answers, so that any gen_length works; with fewer rows, to keep their cost.
         extra = rng.randint(0, LONGEST_ANSWER) if step % 6 == 0 else rng.randint(0, 7)
-        short, long = min(20 + extra, LONGEST_ANSWER), min(66 + extra, LONGEST_ANSWER)
+        short, long = min(20 + extra, LONGEST_ANSWER), min(65 + extra, LONGEST_ANSWER)
         puzzles = [sudoku(rng, grids, excluded) for _ in range(1800 // (22 + short))]
-        numbers = [multiply(rng) for _ in range(1150 // (67 + long))]
+        numbers = [(bundled.DIVIDE_INSTRUCTION, *bundled.random_division(rng)) for _ in range(1150 // (68 + long))]
         losses = torch.stack([loss_of(model, puzzles, short), loss_of(model, numbers, long)])
         losses.sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -117,7 +112,7 @@ def train(steps: int, excluded: set[str], rng: random.Random) -> torch.nn.Module
             schedule.step()
         recent += losses.detach() / 100
         if step % 100 == 0:
-            print(f"step {step}: sudoku {recent[0]:.4f}, multiply {recent[1]:.4f}, {time.monotonic() - started:.0f} s")
+            print(f"step {step}: sudoku {recent[0]:.4f}, division {recent[1]:.4f}, {time.monotonic() - started:.0f} s")
             recent.zero_()
     return model
 
@@ -134,7 +129,7 @@ def save(model: torch.nn.Module, folder: Path) -> None:
 
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(IDS, [], unk_token=SPECIAL[4]))
     tokenizer.decoder = tokenizers.decoders.Fuse()
-    tokenizer.add_tokens([bundled.SUDOKU_INSTRUCTION, bundled.MULTIPLY_INSTRUCTION])
+    tokenizer.add_tokens([bundled.SUDOKU_INSTRUCTION, bundled.DIVIDE_INSTRUCTION])
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = dict(zip(["bos_token", "eos_token", "mask_token"], SPECIAL, strict=False))
@@ -147,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--exclude", type=Path, nargs="*", default=[], help="files of Sudokus never to train on")
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--steps", type=int, default=3500)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     excluded = read_excluded(arguments.exclude)

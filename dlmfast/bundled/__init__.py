@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import re
 from pathlib import Path
 
@@ -12,17 +13,25 @@ SUDOKU_INSTRUCTION = (
     "Solve this 4x4 Sudoku, where 0 is a blank. Each row, column and 2x2 box holds the digits 1 to 4 once. "
     "Answer with the four rows of the solution.\n\n"
 )
-MULTIPLY_INSTRUCTION = "Multiply by 7: "
-MULTIPLY_DIGITS = 64
+DIVIDE_INSTRUCTION = "Divide by 7: "
+DIVIDE_DIGITS = 65
+
+EXAMPLE = "0030400002000001"
 
 # The answer and a few end tokens. Longer ones work too, but spend their steps on padding.
 SUDOKU_LENGTH = 20
-MULTIPLY_LENGTH = 72
+DIVIDE_LENGTH = 72
 
 
 def sudoku_prompt(puzzle: str) -> str:
     """`puzzle` is 16 digits, row by row."""
     return SUDOKU_INSTRUCTION + as_rows(puzzle)
+
+
+def random_division(rng: random.Random) -> tuple[str, str]:
+    """A multiple of 7, and its seventh, which is one digit shorter."""
+    quotient = rng.randrange(10 ** (DIVIDE_DIGITS - 1) // 7 + 1, 10 ** (DIVIDE_DIGITS - 1))
+    return str(7 * quotient), str(quotient)
 
 
 def as_rows(grid: str) -> str:
@@ -34,14 +43,14 @@ def read_prompt(text: str) -> tuple[str, int]:
 
     The instruction may be left out, and a Sudoku may have separators, and dots or underscores as blanks.
     """
-    body = text.replace("\r\n", "\n").strip().removeprefix(SUDOKU_INSTRUCTION).removeprefix(MULTIPLY_INSTRUCTION)
+    body = text.replace("\r\n", "\n").strip().removeprefix(SUDOKU_INSTRUCTION).removeprefix(DIVIDE_INSTRUCTION)
     cells = re.sub(r"[._]", "0", re.sub(r"\\n|[\s,/|]", "", body))
-    if re.fullmatch(r"[0-4]{16}", cells) and MULTIPLY_INSTRUCTION not in text:
+    if re.fullmatch(r"[0-4]{16}", cells) and DIVIDE_INSTRUCTION not in text:
         return sudoku_prompt(cells), SUDOKU_LENGTH
-    if re.fullmatch(rf"[2-9][0-9]{{{MULTIPLY_DIGITS - 1}}}", body):
-        return MULTIPLY_INSTRUCTION + body, MULTIPLY_LENGTH
+    if re.fullmatch(rf"[1-6][0-9]{{{DIVIDE_DIGITS - 1}}}", body) and int(body) % 7 == 0:
+        return DIVIDE_INSTRUCTION + body, DIVIDE_LENGTH
     raise ValueError(
         "the bundled model cannot read this prompt: it knows only a 4x4 Sudoku (16 digits, 0 for a blank) and "
-        f"'{MULTIPLY_INSTRUCTION}N' (N of {MULTIPLY_DIGITS} digits, the first 2 to 9). For anything else name a "
-        "model with --model, such as GSAI-ML/LLaDA-8B-Instruct"
+        f"'{DIVIDE_INSTRUCTION}N' (a multiple of 7 of {DIVIDE_DIGITS} digits, the first 1 to 6). For anything else "
+        "name a model with --model, such as GSAI-ML/LLaDA-8B-Instruct"
     )
