@@ -30,23 +30,26 @@ Dico::Outcome Dico::advance(const Block& block, Progress progress) {
   for (int p : masked) masked_[p] = 1;
   masks_left_ = static_cast<int>(masked.size());
 
-  Outcome outcome{{}, 0};
+  Outcome outcome;
   while (outcome.picks.empty() || masks_left_ == 0) {
     if (phase_ == Phase::new_round) start_round(progress);
     if (phase_ == Phase::finalize && masks_left_ == 0) {
       phase_ = Phase::new_block;
       break;
     }
-    Positions picks;
+    Outcome step{{}, outcome.steps, "finalize", {}};
     if (phase_ == Phase::divide) {
-      picks = divide(block, progress);
+      step.phase = "divide";
+      step.picks = divide(block, progress, step.zones);
     } else if (phase_ == Phase::conquer) {
-      picks = conquer(block);
+      step.phase = "conquer";
+      step.zones = zones_;
+      step.picks = conquer(block);
     } else {
-      picks = select({Rule::margin, params_.margin, params_.sure}, block, masked);
-      commit(picks);
+      step.picks = select({Rule::margin, params_.margin, params_.sure}, block, masked);
+      commit(step.picks);
     }
-    if (!picks.empty()) outcome.picks = picks;
+    if (!step.picks.empty()) outcome = std::move(step);
     outcome.steps++;
     progress.steps++;
   }
@@ -61,7 +64,7 @@ void Dico::start_round(const Progress& progress) {
   zones_.clear();
 }
 
-Positions Dico::divide(const Block& block, const Progress& progress) {
+Positions Dico::divide(const Block& block, const Progress& progress, Zones& grown) {
   const int count = std::min(params_.seeds, masks_left_);
   Positions seeds;
   std::vector<double> g;
@@ -75,7 +78,7 @@ Positions Dico::divide(const Block& block, const Progress& progress) {
   }
 
   bool advanced = false;
-  Zones grown = zones_;
+  grown = zones_;
   for (int seed : seeds) {
     const auto holder = std::find_if(zones_.begin(), zones_.end(), [&](Zone z) { return z.first <= seed && seed <= z.last; });
     advanced |= holder == zones_.end();

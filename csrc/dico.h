@@ -29,9 +29,16 @@ struct Progress {
 
 class Dico {
  public:
+  struct Zone {
+    int first, last;
+    int length() const { return last - first + 1; }
+  };
+  using Zones = std::vector<Zone>;
   struct Outcome {
     Positions picks;
-    int64_t steps;
+    int64_t steps = 0;
+    const char* phase = "";  // of the step that committed
+    Zones zones;             // that it grew from its seeds, or that it conquered
   };
 
   explicit Dico(const DicoParams& params) : params_(params) {}
@@ -43,14 +50,9 @@ class Dico {
 
  private:
   enum class Phase { new_block, new_round, divide, conquer, finalize };
-  struct Zone {
-    int first, last;
-    int length() const { return last - first + 1; }
-  };
-  using Zones = std::vector<Zone>;
 
   void start_round(const Progress& progress);
-  Positions divide(const Block& block, const Progress& progress);
+  Positions divide(const Block& block, const Progress& progress, Zones& grown);
   Positions conquer(const Block& block);
   void end_divide();
 

@@ -120,8 +120,8 @@ Dico make_dico(int seeds, const std::string& rule, float factor, float threshold
                seed_threshold, low, sure, tolerance, divide_steps, gate, margin});
 }
 
-std::pair<Positions, int64_t> advance_dico(Dico& dico, const Dense<int64_t>& token, const Dense<float>& values,
-                                           uint32_t gen_length, uint32_t unmasked, uint32_t steps) {
+py::tuple advance_dico(Dico& dico, const Dense<int64_t>& token, const Dense<float>& values,
+                       uint32_t gen_length, uint32_t unmasked, uint32_t steps) {
   const ScoreCopy scores(token, values);
   require(scores.rows == 1 && gen_length > 0, "a Dico follows one row with a non-empty answer");
   // Without the GIL we work on a copy, so two threads that share one Dico cannot corrupt its vectors.
@@ -132,7 +132,9 @@ std::pair<Positions, int64_t> advance_dico(Dico& dico, const Dense<int64_t>& tok
     outcome = next.advance(scores.block(0), {gen_length, unmasked, steps});
   }
   dico = std::move(next);
-  return {outcome.picks, outcome.steps};
+  py::list zones;
+  for (Dico::Zone zone : outcome.zones) zones.append(py::make_tuple(zone.first, zone.last));
+  return py::make_tuple(outcome.picks, outcome.steps, outcome.phase, zones);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <deque>
 #include <stdexcept>
 
 #include "simd.h"
@@ -194,7 +195,8 @@ void score(const ScoreJob& job, const ScoreColumns& out, const std::string& targ
   threads = static_cast<int>(std::min<int64_t>({threads, masked, omp_get_num_procs()}));
   if (threads > 1 && masked >= kParallelFrom / std::max<int64_t>(job.vocab, 1)) {
     // Allocated out here, since an exception must not leave a parallel region.
-    std::vector<RowScorer> scorers(threads, RowScorer(job, simd));
+    std::deque<RowScorer> scorers;
+    for (int thread = 0; thread < threads; thread++) scorers.emplace_back(job, simd);
 #pragma omp parallel for num_threads(threads) schedule(guided)
     for (int64_t i = 0; i < count; i++) scorers[omp_get_thread_num()].run(i, out);
     return;

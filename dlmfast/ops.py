@@ -118,6 +118,6 @@ def _apply_custom(policy: Policy, job: Job, sheet: Sheet) -> None:
         block = Block(token[row], values[:, row])
         if masks := len(block.masked()):
             state = RowState(gen_length=len(flags), block_start=0, unmasked=len(flags) - masks, steps=0)
-            flags[CustomSelector(policy).advance(block, state)[0]] = True
+            flags[CustomSelector(policy).advance(block, state).picks] = True
     sheet.picked.copy_(torch.from_numpy(picked))
     job.write_back(sheet)

@@ -218,5 +218,6 @@ def decide(
             BLOCK=width,
             SPLITS=triton.next_power_of_2(splits),
             RIVALS=min(32, max(1, 4096 // width)),
+            maxnreg=255,  # few programs run, so occupancy is no reason for the assembler to spill
             **options_for(max(1024, 8 * width)),
         )

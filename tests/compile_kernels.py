@@ -50,7 +50,7 @@ def decisions():
         yield f"score {dtype}", decide(job(dtype, 1, 4096))
     for policy in ("topk", "threshold", "factor", "entropy_bound", "margin"):
         yield policy, decide(job(torch.bfloat16, 1, 32, source=grid(1, 32)), policy)
-    for block, policy in ((128, "factor"), (256, "entropy_bound"), (1024, "topk")):
+    for block, policy in ((128, "factor"), (256, "entropy_bound"), (512, "factor"), (1024, "topk")):
         yield f"unmask {block}", decide(job(torch.bfloat16, 1, block, tokens=grid(1, block, torch.int32)), policy)
     plain = job(torch.bfloat16, 1, 256, 152064, source=grid(1, 256))
     yield "dico's scores", decide(plain)

@@ -119,7 +119,17 @@ def test_on_step_streams_each_commit():
     assert [step.tokens.tolist() for step in steps] == [[[MASK, 2, MASK]], [[1, 2, MASK]], [[1, 2, 3]]]
     assert [step.committed.nonzero().tolist() for step in steps] == [[[0, 1]], [[0, 0]], [[0, 2]]]
     assert [(step.rows, step.done) for step in steps] == [([0], [False]), ([0], [False]), ([0], [True])]
-    assert torch.equal(steps[-1].confidence, result.confidence)
+    assert all(torch.equal(step.confidence, result.confidence) for step in steps)  # these logits never change
+
+
+def test_on_step_tells_dicos_phases_and_zones_in_the_callers_layout():
+    steps, model = [], Scripted(peaked([1] * 9, [9, 9, 3, 3, 3, 3, 3, 0, 0]))
+    tokens, mask = [[0, 1, 1] + [MASK] * 7], [[0] + [1] * 9]
+    dlmfast.infill(model, tokens, attention_mask=mask, policy="dico:seeds=1", mask_id=MASK, on_step=steps.append)
+    # Guided, the confidences are 0.74, 0.45 and 0.27 from position 3 on, so the first seed's zone ends at 4.
+    assert (steps[0].phases, steps[0].zones) == (["divide"], [[(3, 4)]])
+    assert steps[0].committed.nonzero().tolist() == [[0, 3]]
+    assert (steps[-1].phases, steps[-1].zones) == (["finalize"], [[]])
 
 
 def test_infill_keeps_shape_and_known_tokens_and_never_stops_early():

@@ -76,8 +76,8 @@ def test_native_dico_follows_the_reference(params, blocks, ties, seed):
             values = np.stack([1 / (1 + np.exp(-odds)), np.abs(odds), np.ones_like(odds), odds])
             block = Block(np.where(masked, 3, -1), np.where(masked, values, np.float32(BLANK)[:, None]))
             state = dlmfast.RowState(sum(blocks), 0, unmasked, steps)
-            (picks, taken), (native_picks, native_taken) = (machine.advance(block, state) for machine in machines)
-            assert (sorted(picks), taken) == (sorted(native_picks), native_taken)
+            (picks, taken, *trace), native = (machine.advance(block, state) for machine in machines)
+            assert [sorted(picks), taken, *trace] == [sorted(native.picks), *native[1:]]
             assert len(picks) and masked[picks].all()
             masked[picks], steps, unmasked = False, steps + taken, unmasked + len(picks)
 

@@ -10,7 +10,7 @@ import torch  # before the extension, so that both use torch's OpenMP runtime
 
 from .. import _native
 from .._checks import one_of
-from ..policies.base import RowState
+from ..policies.base import Choice, RowState
 from ..policies.dico import Dico
 from ..policies.rules import Rule
 from ..scores import Block, Sheet
@@ -55,7 +55,7 @@ class NativeDico:
     def __init__(self, params: Dico) -> None:
         self.machine = _native.Dico(**dataclasses.asdict(params))
 
-    def advance(self, block: Block, state: RowState) -> tuple[np.ndarray, int]:
+    def advance(self, block: Block, state: RowState) -> Choice:
         token, values = block.token[None], block.values[:, None]
-        picks, steps = self.machine.advance(token, values, state.gen_length, state.unmasked, state.steps)
-        return np.array(picks, np.int64), steps
+        picks, steps, phase, zones = self.machine.advance(token, values, state.gen_length, state.unmasked, state.steps)
+        return Choice(np.array(picks, np.int64), steps, phase, zones)

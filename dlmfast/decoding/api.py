@@ -14,13 +14,11 @@ from .._checks import token_id
 from ..backends.base import Banned
 from ..policies.base import Policy
 from .decoder import Decoder
+from .layout import Layout
 from .prompts import read_prompts
 from .result import Result, Step
 from .row import Row
 from .sampling import Sampling
-
-# Lays rows out as tokens, order and confidence, each [len(rows), length].
-Layout = Callable[[list[Row]], list[np.ndarray]]
 
 
 def decode(
@@ -66,15 +64,8 @@ def decode(
     )
     ends = end_ids(decoder, eos_id)
     rows = decoder.answer_rows(gen_length, block_length, ends if stop_at_eos else ())
-
-    def layout(rows: list[Row]) -> list[np.ndarray]:
-        return [
-            np.stack([getattr(row, name)[row.start :] for row in rows]) for name in ("tokens", "order", "confidence")
-        ]
-
     sampling = Sampling(temperature, top_p, top_k, _banned(decoder, banned_ids))
-    decoder.run(rows, policies.resolve(policy), sampling, on_step=_reporter(on_step, layout))
-    return _result(decoder, rows, layout(rows), started)
+    return _run(decoder, rows, Layout(decoder, whole=False), policy, sampling, on_step, started)
 
 
 def infill(
@@ -118,20 +109,24 @@ def infill(
         graphs=graphs,
     )
     rows = decoder.infill_rows(prompts.rows(), block_length)
-    width = max(map(len, prompts.given))
-
-    def layout(rows: list[Row]) -> list[np.ndarray]:
-        filled = np.full((len(rows), width), decoder.traits.pad_id or 0, np.int64)
-        order, confidence = np.full_like(filled, -1), np.zeros(filled.shape, np.float32)
-        for i, row in enumerate(rows):
-            given, real = prompts.given[row.index], prompts.real[row.index]
-            filled[i, : len(given)] = given
-            filled[i, real], order[i, real], confidence[i, real] = row.tokens, row.order, row.confidence
-        return [filled, order, confidence]
-
     sampling = Sampling(temperature, top_p, top_k, _banned(decoder, banned_ids))
-    decoder.run(rows, policies.resolve(policy), sampling, on_step=_reporter(on_step, layout))
-    return _result(decoder, rows, [grid[0] if prompts.single else grid for grid in layout(rows)], started)
+    return _run(decoder, rows, Layout(decoder, whole=True), policy, sampling, on_step, started)
+
+
+def _run(
+    decoder: Decoder,
+    rows: list[Row],
+    layout: Layout,
+    policy: str | Policy,
+    sampling: Sampling,
+    on_step: Callable[[Step], object] | None,
+    started: float,
+) -> Result:
+    if on_step is not None and not callable(on_step):
+        raise ValueError(f"on_step must be callable, not {on_step!r}")
+    report = None if on_step is None else lambda group: on_step(layout.step(group))
+    decoder.run(rows, policies.resolve(policy), sampling, on_step=report)
+    return layout.result(rows, started)
 
 
 def end_ids(decoder: Decoder, eos_id: Any) -> list[int]:
@@ -152,25 +147,3 @@ def _ids(name: str, value: Any, vocab: int | None) -> list[int]:
     value = value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
     several = isinstance(value, Iterable) and not isinstance(value, str)
     return [token_id(name, each, vocab) for each in (value if several else [value])]
-
-
-def _reporter(on_step: Callable[[Step], object] | None, layout: Layout) -> Callable[[list[Row]], None] | None:
-    if on_step is None:
-        return None
-    if not callable(on_step):
-        raise ValueError(f"on_step must be callable, not {on_step!r}")
-
-    def report(rows: list[Row]) -> None:
-        tokens, order, confidence = map(torch.from_numpy, layout(rows))
-        committed = order == torch.tensor([[row.forwards - 1] for row in rows], device="cpu")
-        on_step(Step([row.index for row in rows], tokens, committed, confidence, [row.done for row in rows]))
-
-    return report
-
-
-def _result(decoder: Decoder, rows: list[Row], grids: list[np.ndarray], started: float) -> Result:
-    counts = [np.array([row.steps for row in rows]), np.array([row.forwards for row in rows])]
-    tokens, order, confidence, steps, forwards = (
-        torch.from_numpy(a).to(decoder.prompts.device) for a in grids + counts
-    )
-    return Result(tokens, order, confidence, steps, forwards, time.perf_counter() - started, decoder.backend.name)

@@ -101,7 +101,7 @@ class Decoder:
         policy: Rule | Dico | Schedule | Policy,
         sampling: Sampling,
         *,
-        on_step: Callable[[list[Row]], None] | None = None,
+        on_step: Callable[[list[Row]], object] | None = None,
         lockstep: bool = False,
         wrap: Callable[[Forward], Forward] | None = None,
     ) -> int:

@@ -14,7 +14,7 @@ def run(
     stepper: Stepper,
     batch_size: int,
     lockstep: bool = False,
-    on_step: Callable[[list[Row]], None] | None = None,
+    on_step: Callable[[list[Row]], object] | None = None,
 ) -> int:
     """Decodes all rows, at most `batch_size` at a time, and returns the number of forward passes.
 

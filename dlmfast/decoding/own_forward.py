@@ -54,6 +54,8 @@ class OwnForward:
         if fixed:
             rows, width, keys = row_bucket(rows), bucket(width), bucket(keys)
             rows = rows if self.cache is None else min(rows, self.cache.shape[2])
+        if fixed or self.model.device.type == "cuda":
+            # On a GPU, attention may build a plan for each new shape, so the number of queries stays put there.
             reads = bucket(max(query.row.block_stop - query.row.block_start for query in batch))
         if not reuse:
             # Spare rows repeat the last one, so what they write to its slot is what it writes itself.

@@ -41,5 +41,7 @@ class Step:
     rows: list[int]  # their indices in the batch
     tokens: torch.Tensor  # laid out as in `Result`, with the mask id where nothing is committed yet
     committed: torch.Tensor  # bool: what this step filled
-    confidence: torch.Tensor  # as in `Result`
+    confidence: torch.Tensor  # as in `Result`, and at the block's masks, that of the token they would have taken
     done: list[bool]  # for each row, whether this was its last step
+    phases: list[str | None]  # for each row, DiCo's "divide", "conquer" or "finalize"; in "divide" it commits seeds
+    zones: list[list[tuple[int, int]]]  # for each row, DiCo's zones, by first and last position

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..policies.base import RowState, Selector
+from ..policies.base import Choice, RowState, Selector
 from ..scores import BAD_LOGITS, BAD_LOGITS_CAUSE, Block
 
 
@@ -51,6 +51,7 @@ class Row:
         self.work = Work()
         self.selector: Selector | None = None  # None: the back end applies a rule
         self.random: np.random.Generator | None = None
+        self.latest: tuple[int, Block, Choice]  # the last step: its block's start, scores and choice
         self.memory: dict[str, Any] = {}
         self.block_start = self.block_stop = self._settled = self.start
         self.done, self.opens_block = False, True
@@ -71,16 +72,17 @@ class Row:
                 f"{BAD_LOGITS_CAUSE}"
             )
         if self.selector is None:
-            picks, steps = np.flatnonzero(picked[:length]), 1
+            choice = Choice(np.flatnonzero(picked[:length]))
         else:
-            picks, steps = self.selector.advance(block, self._state())
+            choice = self.selector.advance(block, self._state())
+        self.latest, picks = (self.block_start, block, choice), choice.picks
         at = self.block_start + picks
         self.tokens[at], self.confidence[at], self.order[at] = (
             block.token[picks],
             block.confidence[picks],
             self.forwards,
         )
-        self.steps += steps
+        self.steps += choice.steps
         self.forwards += 1
         self._move_on()
 

@@ -137,7 +137,8 @@ class Transformer(nn.Module):
         # Computed for each pass: a stored table would have a length limit, and `.to(bfloat16)` would round it.
         size = self.arch.head_size
         exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
-        angles = positions[..., None] * (1.0 / self.arch.rope_theta**exponents)
+        # Not `theta ** exponents`, which in older torch copies theta to the device, and so cannot be captured.
+        angles = positions[..., None] * torch.pow(self.arch.rope_theta, exponents).reciprocal()
         # LLaDA rotates in fp32, Dream in the model's dtype.
         dtype = self.dtype if self.arch.family == "dream" else torch.promote_types(self.dtype, torch.float32)
         return angles.cos().to(dtype), angles.sin().to(dtype)

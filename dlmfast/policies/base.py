@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,8 +30,16 @@ class Policy(Protocol):
         """Given one row's block, returns the positions to commit: a bool mask over the block, or indices into it."""
 
 
+class Choice(NamedTuple):
+    """Positions count from the block's start."""
+
+    picks: np.ndarray  # masked positions to commit
+    steps: int = 1  # taken on these scores, idle ones included
+    phase: str | None = None  # DiCo's, in the step that committed
+    zones: Sequence[tuple[int, int]] = ()  # and its zones, by first and last position
+
+
 class Selector(Protocol):
     """Follows one row on the host: how the loop runs each policy that the kernels do not apply themselves."""
 
-    def advance(self, block: Block, state: RowState) -> tuple[np.ndarray, int]:
-        """Returns the masked positions to commit, and the steps taken on these scores, idle ones included."""
+    def advance(self, block: Block, state: RowState) -> Choice: ...

@@ -6,19 +6,19 @@ import numpy as np
 import torch
 
 from ..scores import Block, Scores
-from .base import Policy, RowState
+from .base import Choice, Policy, RowState
 
 
 class CustomSelector:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
 
-    def advance(self, block: Block, state: RowState) -> tuple[np.ndarray, int]:
+    def advance(self, block: Block, state: RowState) -> Choice:
         # Copies, so that a policy may edit or keep them.
         scores = Scores(torch.from_numpy(block.token.copy()), *torch.from_numpy(block.values.copy()))
         wanted = self._positions(self.policy.select(scores, state), len(block.token))
         picks = np.intersect1d(wanted, block.masked())
-        return (picks if len(picks) else block.ranked(block.masked())[:1]), 1
+        return Choice(picks if len(picks) else block.ranked(block.masked())[:1])
 
     def _positions(self, answer: object, length: int) -> np.ndarray:
         chosen = np.atleast_1d(answer.detach().cpu().numpy() if isinstance(answer, torch.Tensor) else np.array(answer))

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._checks import integer, one_of, real
 from . import rules
-from .base import RowState
+from .base import Choice, RowState
 
 if TYPE_CHECKING:
     from ..scores import Block
@@ -60,19 +60,19 @@ class DicoSelector:
         self.params = params
         self.phases: Generator[bool] | None = None
 
-    def advance(self, block: Block, state: RowState) -> tuple[np.ndarray, int]:
+    def advance(self, block: Block, state: RowState) -> Choice:
         self.block, self.state = block, state
         self.masked = block.token >= 0
-        self.picks, self.steps = np.empty(0, np.int64), 0
+        self.choice, self.steps = Choice(np.empty(0, np.int64)), 0
         self.phases = self.phases or self._block()
         if not next(self.phases, False):
             self.phases = None
-        return self.picks, self.steps
+        return self.choice._replace(steps=self.steps)
 
-    def _step(self, picks: np.ndarray) -> Generator[bool]:
+    def _step(self, phase: str, zones: list[Zone], picks: np.ndarray) -> Generator[bool]:
         self.steps += 1
         if len(picks):
-            self.picks = picks
+            self.choice = Choice(picks, phase=phase, zones=zones)
             self.masked[picks] = False
             if self.masked.any():
                 yield True
@@ -87,7 +87,8 @@ class DicoSelector:
             if self.masked.mean() < 1 - p.gate:
                 break
         while self.masked.any():
-            yield from self._step(rules.select(rules.margin(p.margin, p.sure), self.block, self._masked_in()))
+            picks = rules.select(rules.margin(p.margin, p.sure), self.block, self._masked_in())
+            yield from self._step("finalize", [], picks)
 
     def _divide(self) -> Generator[bool, None, list[Zone]]:
         p = self.params
@@ -99,7 +100,7 @@ class DicoSelector:
             starts = [next((z for z in zones if z[0] <= seed <= z[1]), (seed, seed)) for seed in seeds]
             passes = guided >= np.float32(p.seed_threshold)
             earlier, zones = zones, merge(zones + [grow(z, passes, 0, len(guided) - 1, p.tolerance) for z in starts])
-            yield from self._step(np.array(seeds, np.int64))
+            yield from self._step("divide", zones, np.array(seeds, np.int64))
 
             advanced = (
                 any(zone not in earlier for zone in starts)
@@ -120,7 +121,7 @@ class DicoSelector:
             if not len(picks):
                 top = self.block.ranked(self._masked_in())[:1]
                 picks = top[confidence[top] >= low]
-            yield from self._step(np.union1d(picks, np.flatnonzero(confidence > np.float32(p.sure))))
+            yield from self._step("conquer", zones, np.union1d(picks, np.flatnonzero(confidence > np.float32(p.sure))))
 
             # The right limits are one short of the natural ones, as in the code behind the published results.
             lefts = [0] + [last + 1 for _, last in zones[:-1]]

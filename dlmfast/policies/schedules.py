@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..scores import Block
-from .base import RowState, Selector
+from .base import Choice, RowState, Selector
 
 
 class Schedule(ABC):
@@ -46,7 +46,7 @@ class _LladaSelector:
         self.schedule, self.random = schedule, random
         self.steps_left = 0
 
-    def advance(self, block: Block, state: RowState) -> tuple[np.ndarray, int]:
+    def advance(self, block: Block, state: RowState) -> Choice:
         schedule, masked = self.schedule, block.masked()
         if self.random is None:
             ranked = block.ranked(masked)
@@ -67,7 +67,7 @@ class _LladaSelector:
             # Rounding up what is left gives upstream's floor(n / S), plus 1 in the first n mod S steps.
             count = -(-len(ranked) // self.steps_left)
             self.steps_left -= 1
-        return ranked[:count], 1
+        return Choice(ranked[:count])
 
     def _steps_of_block(self, state: RowState) -> int:
         """Its share of `steps` by length, and at least 1. Where upstream's lengths divide, that is steps / blocks."""
@@ -102,12 +102,12 @@ class DreamSelector:
         self.shares = np.append(1 - times[1:-1] / times[:-2], np.float32(1))
         self.commits: list[tuple[int, np.ndarray]] = []  # step and positions, for the history
 
-    def advance(self, block: Block, state: RowState) -> tuple[np.ndarray, int]:
+    def advance(self, block: Block, state: RowState) -> Choice:
         masked, step = block.masked(), state.steps
         while not len(picks := self._pick(block, masked, self.shares[step])) and not self.schedule.every_step:
             step += 1
         self.commits.append((step, picks))
-        return picks, step + 1 - state.steps
+        return Choice(picks, step + 1 - state.steps)
 
     def _pick(self, block: Block, masked: np.ndarray, share: np.float32) -> np.ndarray:
         key = block.confidence[masked].astype(np.float64)
