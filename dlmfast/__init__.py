@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from . import compat
+    from . import compat, evaluation
     from .compat.llada import generate
     from .decoding.api import decode, infill
     from .decoding.result import Result, Step
@@ -26,6 +26,7 @@ __all__ = [
     "compat",
     "convert",
     "decode",
+    "evaluation",
     "generate",
     "infill",
     "load",
@@ -51,8 +52,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "compat":
-        return importlib.import_module(".compat", __name__)
+    if name in ("compat", "evaluation"):
+        return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import itertools
 from pathlib import Path
-from typing import Any
 
 from .._checks import integer
 
@@ -31,10 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    import torch
+
     from .. import machine, policies
     from ..bench import kernels
     from ..bench.store import Store
-    from ..loading import DTYPES, read_device
+    from ..loading import read_device
 
     device = read_device(arguments.device)
     threads, rounds = integer("--threads", arguments.threads, 1, 4096), integer("--rounds", arguments.rounds, 1)
@@ -51,9 +52,9 @@ def run(arguments: argparse.Namespace) -> int:
     for rows, vocab, name, policy in itertools.product(
         arguments.rows, arguments.vocab, arguments.dtype, [None, *arguments.policy]
     ):
-        shape: Any = (rows, vocab, DTYPES[name], device)
+        shape = (rows, vocab, getattr(torch, name), device)
         try:
-            race = kernels.decision_race(policy, *shape) if policy else kernels.score_race(*shape, arguments.compile)  # type: ignore[misc]
+            race = kernels.decision_race(policy, *shape) if policy else kernels.score_race(*shape, arguments.compile)
         except RuntimeError as error:
             if "alloc" not in str(error):
                 raise

@@ -1,0 +1,1 @@
+"""Ways to watch a decode: in the terminal, and as a page."""
