@@ -80,14 +80,16 @@ Positions Dico::divide(const Block& block, const Progress& progress, Zones& grow
   bool advanced = false;
   grown = zones_;
   for (int seed : seeds) {
-    const auto holder = std::find_if(zones_.begin(), zones_.end(), [&](Zone z) { return z.first <= seed && seed <= z.last; });
+    const auto holder =
+        std::find_if(zones_.begin(), zones_.end(), [&](Zone z) { return z.first <= seed && seed <= z.last; });
     advanced |= holder == zones_.end();
     const Zone from = holder == zones_.end() ? Zone{seed, seed} : *holder;
     grown.push_back(grow(from, 0, length_ - 1, [&](int p) { return g[p] >= params_.seed_threshold; }));
   }
   grown = merge(grown);
   advanced |= grown.size() != zones_.size();
-  for (size_t z = 0; !advanced && z < grown.size(); z++) advanced = 10.0 * grown[z].length() >= 11.0 * zones_[z].length();
+  for (size_t z = 0; !advanced && z < grown.size(); z++)
+    advanced = 10.0 * grown[z].length() >= 11.0 * zones_[z].length();
   zones_ = grown;
   commit(seeds);
 
@@ -121,7 +123,8 @@ Positions Dico::conquer(const Block& block) {
     // The right limit is one short of the natural one, as in the code behind the published results.
     const int left = z > 0 ? zones_[z - 1].last + 1 : 0;
     const int right = (z + 1 < zones_.size() ? zones_[z + 1].first : length_) - 2;
-    grown.push_back(grow(zones_[z], left, right, [&](int p) { return was_masked[p] && block.confidence[p] > params_.low; }));
+    grown.push_back(
+        grow(zones_[z], left, right, [&](int p) { return was_masked[p] && block.confidence[p] > params_.low; }));
   }
   zones_ = merge(trim(grown));
 

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "dico.h"
+#include "layer.h"
 #include "score.h"
 #include "select.h"
 
@@ -34,7 +35,8 @@ Dtype dtype_of(const py::array& logits) {
   if (logits.dtype().equal(py::dtype::of<float>())) return Dtype::fp32;
   if (logits.dtype().equal(py::dtype("float16"))) return Dtype::fp16;
   // numpy has no bfloat16, so its bits travel as int16.
-  require(logits.dtype().equal(py::dtype::of<int16_t>()), "logits must be float32, float16, or bfloat16 viewed as int16");
+  require(logits.dtype().equal(py::dtype::of<int16_t>()),
+          "logits must be float32, float16, or bfloat16 viewed as int16");
   return Dtype::bf16;
 }
 
@@ -65,7 +67,8 @@ void score_arrays(const py::array& logits, const Dense<int64_t>& source, int64_t
     const int64_t position = source.data()[i];
     require(position < logits.shape(1), "source points past the logits");
     if (position >= 0)
-      job.rows[i] = static_cast<const char*>(logits.data()) + i / block * logits.strides(0) + position * logits.strides(1);
+      job.rows[i] =
+          static_cast<const char*>(logits.data()) + i / block * logits.strides(0) + position * logits.strides(1);
   }
   float* planes = values.mutable_data();
   const ScoreColumns out{token.mutable_data(), planes, planes + count, planes + 2 * count, planes + 3 * count};
@@ -116,12 +119,23 @@ Dico make_dico(int seeds, const std::string& rule, float factor, float threshold
   const DicoParams::Guidance curve = guidance == "exponential" ? DicoParams::exponential
                                      : guidance == "linear"    ? DicoParams::linear
                                                                : DicoParams::none;
-  return Dico({seeds, {kind, kind == Rule::factor ? factor : threshold, sure}, curve, alpha, beta, seeding == "regular",
-               seed_threshold, low, sure, tolerance, divide_steps, gate, margin});
+  return Dico({seeds,
+               {kind, kind == Rule::factor ? factor : threshold, sure},
+               curve,
+               alpha,
+               beta,
+               seeding == "regular",
+               seed_threshold,
+               low,
+               sure,
+               tolerance,
+               divide_steps,
+               gate,
+               margin});
 }
 
-py::tuple advance_dico(Dico& dico, const Dense<int64_t>& token, const Dense<float>& values,
-                       uint32_t gen_length, uint32_t unmasked, uint32_t steps) {
+py::tuple advance_dico(Dico& dico, const Dense<int64_t>& token, const Dense<float>& values, uint32_t gen_length,
+                       uint32_t unmasked, uint32_t steps) {
   const ScoreCopy scores(token, values);
   require(scores.rows == 1 && gen_length > 0, "a Dico follows one row with a non-empty answer");
   // Without the GIL we work on a copy, so two threads that share one Dico cannot corrupt its vectors.
@@ -137,14 +151,76 @@ py::tuple advance_dico(Dico& dico, const Dense<int64_t>& token, const Dense<floa
   return py::make_tuple(outcome.picks, outcome.steps, outcome.phase, zones);
 }
 
+py::ssize_t last_axis(const py::array& array) {
+  require(array.ndim() > 0 && array.shape(array.ndim() - 1) > 0, "the last axis must not be empty");
+  return array.shape(array.ndim() - 1);
+}
+
+void add_norm_arrays(Dense<float> residual, const std::optional<Dense<float>>& update, const Dense<float>& weight,
+                     float eps, Dense<float> out, int threads) {
+  const py::ssize_t width = last_axis(residual), size = residual.size();
+  require(weight.size() == width && out.size() == size && (!update || update->size() == size), "sizes must match");
+  float *sum = residual.mutable_data(), *normed = out.mutable_data();
+  const float *added = update ? update->data() : nullptr, *scales = weight.data();
+  py::gil_scoped_release unlocked;
+  add_norm(sum, added, scales, eps, size / width, width, normed, threads);
+}
+
+void rope_arrays(const Dense<float>& packed, const Dense<float>& cos, const Dense<float>& sin,
+                 const Dense<int64_t>& columns, Dense<float> queries, Dense<float> keys, Dense<float> values,
+                 int threads) {
+  require(cos.ndim() == 3 && queries.ndim() == 4 && keys.ndim() == 4, "cos must have 3 axes; queries and keys 4");
+  const py::ssize_t rows = cos.shape(0), window = cos.shape(1), half = last_axis(cos);
+  const py::ssize_t query_heads = queries.shape(1), kv_heads = keys.shape(1), capacity = keys.shape(2);
+  require(has_shape(sin, {rows, window, half}) && has_shape(columns, {rows, window}) &&
+              has_shape(queries, {rows, query_heads, window, 2 * half}) &&
+              has_shape(keys, {rows, kv_heads, capacity, 2 * half}) &&
+              has_shape(values, {rows, kv_heads, capacity, 2 * half}) &&
+              has_shape(packed, {rows, window, (query_heads + 2 * kv_heads) * 2 * half}),
+          "shapes must match");
+  // A copy, so that what was checked is what is used.
+  const std::vector<int64_t> checked(columns.data(), columns.data() + columns.size());
+  for (int64_t column : checked) require(column >= 0 && column < capacity, "a column lies outside the cache");
+  const RopeJob job{rows,
+                    window,
+                    query_heads,
+                    kv_heads,
+                    half,
+                    capacity,
+                    packed.data(),
+                    cos.data(),
+                    sin.data(),
+                    checked.data(),
+                    queries.mutable_data(),
+                    keys.mutable_data(),
+                    values.mutable_data()};
+  py::gil_scoped_release unlocked;
+  rope(job, threads);
+}
+
+void swiglu_arrays(const Dense<float>& packed, Dense<float> out, const std::string& target, int threads) {
+  const py::ssize_t width = last_axis(out), tokens = out.size() / width;
+  require(last_axis(packed) == 2 * width && packed.size() == 2 * out.size(), "packed must be twice as wide as out");
+  const float* from = packed.data();
+  float* to = out.mutable_data();
+  py::gil_scoped_release unlocked;
+  swiglu(from, tokens, width, to, target, threads);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
   module.def("simd_targets", &simd_targets);
   // An output must not be converted: the results would land in a temporary.
   module.def("score", &score_arrays, "logits"_a, "source"_a, "mask_id"_a, "banned"_a, "uniform"_a,
-             "inverse_temperature"_a, "given"_a, "token"_a.noconvert(), "values"_a.noconvert(), "target"_a, "threads"_a);
+             "inverse_temperature"_a, "given"_a, "token"_a.noconvert(), "values"_a.noconvert(), "target"_a,
+             "threads"_a);
   module.def("select", &select_arrays, "name"_a, "limit"_a, "sure"_a, "token"_a, "values"_a, "picked"_a.noconvert());
+  module.def("add_norm", &add_norm_arrays, "residual"_a.noconvert(), "update"_a, "weight"_a, "eps"_a,
+             "out"_a.noconvert(), "threads"_a);
+  module.def("rope", &rope_arrays, "packed"_a, "cos"_a, "sin"_a, "columns"_a, "queries"_a.noconvert(),
+             "keys"_a.noconvert(), "values"_a.noconvert(), "threads"_a);
+  module.def("swiglu", &swiglu_arrays, "packed"_a, "out"_a.noconvert(), "target"_a, "threads"_a);
   py::class_<Dico>(module, "Dico")
       .def(py::init(&make_dico), "seeds"_a, "rule"_a, "factor"_a, "threshold"_a, "guidance"_a, "alpha"_a, "beta"_a,
            "seeding"_a, "seed_threshold"_a, "low"_a, "sure"_a, "tolerance"_a, "divide_steps"_a, "gate"_a, "margin"_a)

@@ -4,19 +4,12 @@
 #include <cfloat>
 #include <cmath>
 #include <deque>
-#include <stdexcept>
 
 #include "simd.h"
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
+#include "threads.h"
 
 namespace dlmfast {
 namespace {
-
-// Below this many logits, waking the other threads costs more than it saves.
-constexpr int64_t kParallelFrom = 1 << 17;
 
 // The softmax terms outside the top token, relative to the largest of them. Relative to the top token they
 // would round to nothing beside 1, then underflow, and all confident positions would tie.
@@ -44,7 +37,8 @@ struct Rest {
   }
 };
 
-// The index whose share of the running sum holds `fraction` of the total. `fraction` becomes its place inside that share.
+// The index whose share of the running sum holds `fraction` of the total. `fraction` becomes its place inside that
+// share.
 template <class Weight>
 int64_t locate(const Weight* weights, int64_t n, double& fraction) {
   double total = 0, before = 0;
@@ -68,7 +62,9 @@ int64_t locate(const Weight* weights, int64_t n, double& fraction) {
 class RowScorer {
  public:
   RowScorer(const ScoreJob& job, const Simd& simd)
-      : job_(job), simd_(simd), bytes_(job.dtype == Dtype::fp32 ? 4 : 2),
+      : job_(job),
+        simd_(simd),
+        bytes_(job.dtype == Dtype::fp32 ? 4 : 2),
         chunk_mass_(job.uniform ? (job.vocab + kChunk - 1) / kChunk : 0) {}
 
   void run(int64_t index, const ScoreColumns& out) {
@@ -173,12 +169,6 @@ class RowScorer {
   float mask_logit_ = -INFINITY;
 };
 
-const Simd& find_target(const std::string& name) {
-  for (const Simd& simd : available_simd())
-    if (name == simd.name) return simd;
-  throw std::invalid_argument("this processor has no SIMD target '" + name + "'");
-}
-
 }  // namespace
 
 std::vector<std::string> simd_targets() {
@@ -188,12 +178,11 @@ std::vector<std::string> simd_targets() {
 }
 
 void score(const ScoreJob& job, const ScoreColumns& out, const std::string& target, int threads) {
-  const Simd& simd = find_target(target);
+  const Simd& simd = find_simd(target);
   const int64_t count = static_cast<int64_t>(job.rows.size());
+  threads = team_size(threads, count - std::count(job.rows.begin(), job.rows.end(), nullptr), job.vocab);
 #ifdef _OPENMP
-  const int64_t masked = count - std::count(job.rows.begin(), job.rows.end(), nullptr);
-  threads = static_cast<int>(std::min<int64_t>({threads, masked, omp_get_num_procs()}));
-  if (threads > 1 && masked >= kParallelFrom / std::max<int64_t>(job.vocab, 1)) {
+  if (threads > 1) {
     // Allocated out here, since an exception must not leave a parallel region.
     std::deque<RowScorer> scorers;
     for (int thread = 0; thread < threads; thread++) scorers.emplace_back(job, simd);
@@ -201,8 +190,6 @@ void score(const ScoreJob& job, const ScoreColumns& out, const std::string& targ
     for (int64_t i = 0; i < count; i++) scorers[omp_get_thread_num()].run(i, out);
     return;
   }
-#else
-  (void)threads, (void)kParallelFrom;
 #endif
   RowScorer scorer(job, simd);
   for (int64_t i = 0; i < count; i++) scorer.run(i, out);

@@ -4,17 +4,18 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <stdexcept>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <immintrin.h>
 #endif
 
-#define VECTOR_TYPES(lanes)                                          \
-  constexpr int kLanes = lanes;                                      \
-  typedef float Floats __attribute__((vector_size(4 * lanes)));      \
-  typedef int32_t Ints __attribute__((vector_size(4 * lanes)));      \
-  typedef uint32_t Bits __attribute__((vector_size(4 * lanes)));     \
+#define VECTOR_TYPES(lanes)                                      \
+  constexpr int kLanes = lanes;                                  \
+  typedef float Floats __attribute__((vector_size(4 * lanes)));  \
+  typedef int32_t Ints __attribute__((vector_size(4 * lanes)));  \
+  typedef uint32_t Bits __attribute__((vector_size(4 * lanes))); \
   typedef uint16_t Halves __attribute__((vector_size(2 * lanes)));
 
 namespace dlmfast {
@@ -54,7 +55,9 @@ namespace avx512 {
 VECTOR_TYPES(16)
 // The zero-masking forms compile to the same instructions, without GCC 12's false "uninitialized" warning.
 TARGET inline Floats larger(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
-TARGET inline Floats from_bf16(Halves h) { return (Floats)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)h) << 16); }
+TARGET inline Floats from_bf16(Halves h) {
+  return (Floats)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)h) << 16);
+}
 TARGET inline Floats from_fp16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 #include "simd_body.h"
 #undef TARGET
@@ -71,7 +74,8 @@ std::vector<Simd> detect() {
   std::vector<Simd> found;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f")) found.push_back(avx512::loops("avx512"));
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) found.push_back(avx2::loops("avx2"));
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c())
+    found.push_back(avx2::loops("avx2"));
 #endif
 #if defined(__ARM_NEON)
   found.push_back(baseline::loops("neon"));
@@ -86,6 +90,12 @@ std::vector<Simd> detect() {
 const std::vector<Simd>& available_simd() {
   static const std::vector<Simd> found = detect();
   return found;
+}
+
+const Simd& find_simd(const std::string& name) {
+  for (const Simd& simd : available_simd())
+    if (name == simd.name) return simd;
+  throw std::invalid_argument("this processor has no SIMD target '" + name + "'");
 }
 
 }  // namespace dlmfast

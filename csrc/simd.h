@@ -1,4 +1,4 @@
-// The inner loops of `score`, compiled once per instruction set and chosen at run time.
+// The inner loops, compiled once per instruction set and chosen at run time.
 #pragma once
 
 #include <cstdint>
@@ -24,13 +24,18 @@ struct Simd {
   float (*widen)(const void* values, Dtype dtype, int n, float* chunk);
   float (*maximum)(const float* chunk, int n);
   int (*first_equal)(const float* chunk, int n, float value);
-  // Meanwhile prefetches n values of `value_bytes` each from `next`, to hide memory behind arithmetic.
+  // Meanwhile prefetches values of `value_bytes` each from `next` on, to hide memory behind arithmetic.
   ExpSums (*exp_sums)(const float* chunk, int n, float reference, const void* next, int value_bytes);
   // Replaces each value by exp((value - reference) * scale), and returns their sum. -inf gives exactly 0.
   double (*to_weights)(float* chunk, int n, float reference, float scale);
+  // silu(gate) * up, for any n.
+  void (*swiglu)(const float* gate, const float* up, int64_t n, float* out);
 };
 
 // Fastest first.
 const std::vector<Simd>& available_simd();
+
+// Throws std::invalid_argument for a target that this processor lacks.
+const Simd& find_simd(const std::string& name);
 
 }  // namespace dlmfast

@@ -105,10 +105,14 @@ TARGET int first_equal(const float* chunk, int n, float value) {
 TARGET ExpSums exp_sums(const float* chunk, int n, float reference, const void* next, int value_bytes) {
   Floats mass[kWays] = {}, moment[kWays] = {};
   for (int i = 0; i < n; i += kStep) {
-    // Integer arithmetic: the address may lie past the row, which a prefetch tolerates and a pointer does not.
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(next) + i * value_bytes;
-    for (int line = 0; line < kStep / 16; line++)
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * 16 * value_bytes), 0, 2);
+    // Stream s fetches part s of the chunk that is s further on. Streams in different pages keep more reads in flight
+    // than one does. The address is an integer: it may lie past the row, which a prefetch tolerates and a pointer does
+    // not.
+    constexpr int kStreams = kStep / 16;
+    for (int s = 0; s < kStreams; s++) {
+      const int ahead = s * kChunk + (s * kChunk + i) / kStreams;
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(next) + ahead * value_bytes), 0, 2);
+    }
     for (int w = 0; w < kWays; w++) {
       Floats d = larger(splat(kFloor), load<Floats>(chunk + i + w * kLanes) - reference);
       Floats e = exponential(d);
@@ -131,4 +135,14 @@ TARGET double to_weights(float* chunk, int n, float reference, float scale) {
   return total(mass);
 }
 
-Simd loops(const char* name) { return {name, widen, maximum, first_equal, exp_sums, to_weights}; }
+TARGET void swiglu(const float* gate, const float* up, int64_t n, float* out) {
+  int64_t i = 0;
+  for (; i + kLanes <= n; i += kLanes) {
+    // The sigmoid from exp(-|g|), which cannot overflow.
+    const Floats g = load<Floats>(gate + i), e = exponential(larger(splat(kFloor), -larger(g, -g)));
+    store(out + i, g * (g < Floats{} ? e : splat(1)) / (e + 1.0f) * load<Floats>(up + i));
+  }
+  for (; i < n; i++) out[i] = gate[i] / (1 + std::exp(-gate[i])) * up[i];
+}
+
+Simd loops(const char* name) { return {name, widen, maximum, first_equal, exp_sums, to_weights, swiglu}; }

@@ -17,6 +17,20 @@ def score(
     threads: int,
 ) -> None: ...
 def select(name: str, limit: float, sure: float, token: np.ndarray, values: np.ndarray, picked: np.ndarray) -> None: ...
+def add_norm(
+    residual: np.ndarray, update: np.ndarray | None, weight: np.ndarray, eps: float, out: np.ndarray, threads: int
+) -> None: ...
+def rope(
+    packed: np.ndarray,
+    cos: np.ndarray,
+    sin: np.ndarray,
+    columns: np.ndarray,
+    queries: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    threads: int,
+) -> None: ...
+def swiglu(packed: np.ndarray, out: np.ndarray, target: str, threads: int) -> None: ...
 
 class Dico:
     def __init__(self, **parameters: float | str) -> None: ...

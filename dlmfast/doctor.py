@@ -14,7 +14,9 @@ from . import backends
 from .backends import selfcheck
 from .backends.selfcheck import Mismatch
 from .decoding.api import decode
+from .models import layer_ops
 from .models.synthetic import dream_config, llada_config, random_model
+from .models.transformer import layer_ops_for
 
 CPU = torch.device("cpu")
 
@@ -55,9 +57,9 @@ def _checks(name: str, device: torch.device) -> Iterator[tuple[str, Callable[[],
             yield f"score and select, {simd}", functools.partial(selfcheck.check_decisions, CpuBackend(simd), device)
     elif (name, device) != ("torch", CPU):
         yield "score and select", functools.partial(selfcheck.check_decisions, backend, device)
-    if name == "triton":
-        for dtype in (torch.float32, torch.float16, torch.bfloat16):
-            yield f"layer kernels, {dtype}", functools.partial(selfcheck.check_layer_kernels, device, dtype)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        if (ops := layer_ops_for(name, device, dtype)) is not layer_ops:
+            yield f"layer kernels, {dtype}", functools.partial(selfcheck.check_layer_kernels, ops, device, dtype)
     # In the interpreter a decode takes seconds, so there the fixed-buffer one stands for both.
     if name != "triton" or device != CPU:
         yield "decoding, eager", functools.partial(_check_decoding, name, device, False)

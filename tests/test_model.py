@@ -13,9 +13,9 @@ from dlmfast.decoding.forward import Query
 from dlmfast.decoding.graphs import Workspace
 from dlmfast.decoding.own_forward import OwnForward
 from dlmfast.decoding.row import Row
-from dlmfast.models import linear
+from dlmfast.models import layer_ops, linear
 from dlmfast.models.synthetic import dream_config, random_model
-from dlmfast.models.transformer import Window
+from dlmfast.models.transformer import Window, layer_ops_for
 from dlmfast.policies import BUILT_IN
 
 OFFICIAL = load_file(CHECKPOINTS / "logits.safetensors")
@@ -142,21 +142,23 @@ def test_bad_input_to_the_model(ids, mask, cause):
         tiny("llada-tiny")(torch.tensor(ids), mask)
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("cpu", torch.float32)]
+    + [pytest.param("triton", each, marks=pytest.mark.kernels) for each in (torch.float32, torch.half, torch.bfloat16)],
+)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 4, 16), (7, 1, 24), (32, 32, 128), (3, 0, 8), (0, 2, 8)])
-def test_layer_kernels(dtype, heads, kv_heads, size):
-    from dlmfast.kernels import layer
-    from dlmfast.models import layer_ops
-
+def test_layer_kernels(backend, dtype, heads, kv_heads, size):
+    layer = layer_ops_for(backend, device_of(backend), dtype)
+    assert layer is not layer_ops
     outputs, width = [], (heads + 2 * kv_heads) * size
-    for ops, device in ((layer, device_of("triton")), (layer_ops, "cpu")):
+    for ops, device in ((layer, device_of(backend)), (layer_ops, "cpu")):
         packed, update, residual = noise(3, 2, 3, width).to(device, dtype)
         cos, sin = noise(2, 2, 3, size // 2).to(device, dtype if kv_heads == 1 else torch.float32)
         # A guard row on each side, and guard columns between those that are written.
         cache = torch.full((2, 4, kv_heads, 6, size), 9.0, dtype=dtype, device=device)
         targets = (*cache[:, 1:3], torch.tensor([[0, 1, 2], [5, 3, 1]], device=device)) if kv_heads else ()
-        results = [ops.rope(packed, cos, sin, *targets), cache, ops.swiglu(packed * 9)]
+        results = [ops.rope(packed, cos, sin, *targets), cache, ops.swiglu(packed * 40)]
         results += [ops.add_norm(residual, each, packed[0, 0], 1e-5) for each in (None, update)]
         outputs.append([each.cpu() for each in (*results, residual)])
     tolerance = max(1e-5, 2 * torch.finfo(dtype).eps)

@@ -51,8 +51,10 @@ class Unavailable(ValueError):
 def _checked(backend: Backend, device: torch.device) -> None:
     """Few of our releases meet a GPU first, so the kernels prove themselves on this one before "auto" trusts them."""
     try:
+        from ..kernels import layer
+
         selfcheck.check_decisions(backend, device, small=True)
-        selfcheck.check_layer_kernels(device, torch.bfloat16)
+        selfcheck.check_layer_kernels(layer, device, torch.bfloat16)
     except torch.cuda.OutOfMemoryError:
         raise  # says nothing about the kernels
     except Exception as error:  # Triton's compiler and launcher raise many unrelated types

@@ -17,13 +17,19 @@ from ..scores import Block, Sheet
 from .base import Job
 
 
+def simd_target() -> str:
+    """The fastest instruction set that this processor has, unless DLMFAST_SIMD names another."""
+    targets = _native.simd_targets()
+    target = os.environ.get("DLMFAST_SIMD") or targets[0]
+    one_of("DLMFAST_SIMD target for this processor", target, targets)
+    return target
+
+
 class CpuBackend:
     name = "cpu"
 
     def __init__(self, simd: str | None = None) -> None:
-        targets = _native.simd_targets()
-        self.simd = simd or os.environ.get("DLMFAST_SIMD") or targets[0]
-        one_of("DLMFAST_SIMD target for this processor", self.simd, targets)
+        self.simd = simd or simd_target()
 
     def decide(self, job: Job, rule: Rule | None = None) -> Sheet:
         sheet = Sheet.empty(job.shape, job.logits.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from types import ModuleType
 
 import torch
 
@@ -31,9 +32,7 @@ def check_decisions(backend: Backend, device: torch.device, small: bool = False)
             _same(f"{label}: written tokens", actual_job.tokens, expected_job.tokens, 0)
 
 
-def check_layer_kernels(device: torch.device, dtype: torch.dtype) -> None:
-    from ..kernels import layer
-
+def check_layer_kernels(layer: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
     outputs = []
     for ops, place in ((layer, device), (layer_ops, torch.device("cpu"))):
         noise = _noise(4, 2, 3, 1024).to(place, dtype)

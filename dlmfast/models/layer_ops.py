@@ -1,4 +1,4 @@
-"""The three fusable operations of a layer, in torch. kernels/layer.py has the same three in Triton."""
+"""The three fusable operations of a layer, in torch: the reference for kernels/layer.py and csrc/layer.cpp."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -94,7 +95,7 @@ class Transformer(nn.Module):
             raise ValueError(f"attention_mask must be a tensor with the shape of input_ids, {list(input_ids.shape)}")
         visible = None if attention_mask is None or attention_mask.all() else attention_mask.to(self.device) != 0
         positions = torch.arange(input_ids.shape[1], device=self.device).repeat(len(input_ids), 1)
-        backend = backends.resolve("auto", self.device).name if self.device.type == "cuda" else "torch"
+        backend = backends.resolve("auto", self.device).name if self.device.type in ("cpu", "cuda") else "torch"
         return Output(self.logits(Window(input_ids.to(self.device), positions, visible), backend))
 
     @torch.no_grad()
@@ -102,7 +103,7 @@ class Transformer(nn.Module):
         """[M, V] with `window.keep`, else [R, W, V]. No host read, and no shape that depends on a value."""
         # Under a caller's autocast the products would change dtype, and no longer match the cache.
         with torch.autocast(self.device.type, enabled=False):
-            hidden = self._hidden(window, _layer_ops(backend, self.dtype))
+            hidden = self._hidden(window, layer_ops_for(backend, self.device, self.dtype))
             return nn.functional.linear(hidden, self.embedding.weight) if self.head is None else self.head(hidden)  # type: ignore[arg-type]
 
     def _hidden(self, window: Window, ops: ModuleType) -> torch.Tensor:
@@ -152,9 +153,10 @@ def _attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, bia
     return attended.unflatten(2, (-1, width)).permute(0, 3, 1, 2, 4).reshape(rows, width, heads * size)
 
 
-def _layer_ops(backend: str, dtype: torch.dtype) -> ModuleType:
-    if backend != "triton" or dtype == torch.float64:  # the kernels compute in fp32
-        return layer_ops
-    from ..kernels import layer
-
-    return layer
+def layer_ops_for(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
+    """The back end's fused layer operations, where it has them for this dtype."""
+    if backend == "triton" and dtype != torch.float64:
+        return importlib.import_module("..kernels.layer", __package__)
+    if backend == "cpu" and device.type == "cpu" and dtype == torch.float32:
+        return importlib.import_module(".cpu_layer_ops", __package__)
+    return layer_ops

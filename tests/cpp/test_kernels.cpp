@@ -7,6 +7,7 @@
 #include <set>
 
 #include "dico.h"
+#include "layer.h"
 #include "score.h"
 #include "select.h"
 
@@ -25,7 +26,12 @@ struct Columns {
   explicit Columns(int n) : token(n), confidence(n), margin(n), entropy(n), log_odds(n) {}
   ScoreColumns out() { return {token.data(), confidence.data(), margin.data(), entropy.data(), log_odds.data()}; }
   Block block() const {
-    return {static_cast<int>(token.size()), token.data(), confidence.data(), margin.data(), entropy.data(), log_odds.data()};
+    return {static_cast<int>(token.size()),
+            token.data(),
+            confidence.data(),
+            margin.data(),
+            entropy.data(),
+            log_odds.data()};
   }
   std::vector<int64_t> token;
   std::vector<float> confidence, margin, entropy, log_odds;
@@ -76,6 +82,44 @@ void test_score(const std::string& target, Dtype dtype, int vocab) {
   CHECK(got.token[0] == 0 && got.token[2] == kBadLogits && got.token[3] == std::max(0, vocab - 2));
 }
 
+std::vector<float> noise(size_t size, float scale) {
+  std::vector<float> values(size);
+  for (float& value : values) value = scale * (2 * uniform() - 1);
+  return values;
+}
+
+bool close(double actual, double expected) { return std::abs(actual - expected) <= 1e-5 * (1 + std::abs(expected)); }
+
+// The last token of each output is checked, since a wrong stride shows most there.
+void test_layer(const std::string& target, int tokens, int half) {
+  const int width = 2 * half, last = (tokens - 1) * width;
+  const std::vector<float> packed = noise(3 * tokens * width, 100), weight = noise(width, 1);
+  std::vector<float> out(tokens * width), residual = noise(out.size(), 1);
+  swiglu(packed.data(), tokens, width, out.data(), target, 2);
+  for (int i : {0, width - 1}) {
+    const double gate = packed[2 * last + i];
+    CHECK(close(out[last + i], gate / (1 + std::exp(-gate)) * packed[2 * last + width + i]));
+  }
+
+  const float before = residual.back();
+  add_norm(residual.data(), packed.data(), weight.data(), 0, tokens, width, out.data(), 2);
+  double squares = 0;
+  for (int i = 0; i < width; i++) squares += std::pow(residual[last + i], 2);
+  CHECK(residual.back() == before + packed[out.size() - 1]);
+  CHECK(close(out.back(), residual.back() / std::sqrt(squares / width) * weight.back()));
+
+  // A quarter turn, into the columns in reverse.
+  const std::vector<float> cos(tokens * half, 0), sin(tokens * half, 1);
+  std::vector<float> keys(out.size()), values(out.size());
+  std::vector<int64_t> columns(tokens);
+  for (int token = 0; token < tokens; token++) columns[token] = tokens - 1 - token;
+  rope({1, tokens, 1, 1, half, tokens, packed.data(), cos.data(), sin.data(), columns.data(), out.data(), keys.data(),
+        values.data()},
+       2);
+  CHECK(out[last] == -packed[3 * last + half] && keys[half] == packed[3 * last + width] &&
+        values[width - 1] == packed.back());
+}
+
 // Scores as `score` gives them, or with `wild`, any bits at all.
 void fill(Columns& scores, const std::vector<char>& masked, bool wild) {
   const float specials[] = {NAN, INFINITY, -INFINITY, 0, -3, 1, 7};
@@ -110,10 +154,14 @@ int main() {
     for (Dtype dtype : {Dtype::fp32, Dtype::fp16, Dtype::bf16})
       for (int vocab : {1, 2, 3, 15, 63, 64, 65, 2047, 2048, 2049, 4100, 126464}) test_score(target, dtype, vocab);
 
+  for (const std::string& target : simd_targets())
+    for (int half : {1, 7, 8, 33, 384}) test_layer(target, half % 2 ? 3 : 100, half);
+
   for (int trial = 0; trial < 2000; trial++) {
     const bool wild = trial % 2;
     const Rule rule{static_cast<Rule::Kind>(rng() % 5), static_cast<float>(3 * uniform()), 0.98f};
-    test_fills_the_block(1 + rng() % 70, wild, [&](const Block& block, int) { return select(rule, block, block.masked()); });
+    test_fills_the_block(1 + rng() % 70, wild,
+                         [&](const Block& block, int) { return select(rule, block, block.masked()); });
 
     DicoParams params;
     params.seeds = trial % 7 ? 1 + rng() % 9 : INT32_MAX, params.tolerance = trial % 5 ? rng() % 4 : INT32_MAX;
