@@ -1,16 +1,20 @@
-# Each target first sets up .venv, with the versions in constraints.txt.
+# Each Python target first sets up .venv, with the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
 CSRC := $(wildcard csrc/*)
 OLD_TRANSFORMERS := .venv/transformers-4
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
-.PHONY: test lint test-cpp test-transformers-4 bench
+.PHONY: demo test lint test-cpp test-transformers-4 bench
 
-test: .venv/.installed
-	$(BIN)/pytest
+demo: .venv/.installed
+	$(BIN)/dlmfast demo
 
-lint: .venv/.installed
+# One thread for each worker, or they fight over the cores.
+test: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy dlmfast scripts
@@ -22,15 +26,20 @@ test-cpp:
 	build/test_kernels
 
 # The official LLaDA and Dream classes need transformers 4, so the oldest release that we support is tested too.
-test-transformers-4: .venv/.installed
+test-transformers-4: .venv/.dev
 	test -d $(OLD_TRANSFORMERS) || $(BIN)/pip install -q --no-deps --target $(OLD_TRANSFORMERS) \
 	    transformers==4.46.2 tokenizers==0.20.3 huggingface-hub==0.36.2 peft==0.13.2 accelerate==1.1.1
-	PYTHONPATH=$(OLD_TRANSFORMERS) $(BIN)/pytest tests/test_load.py tests/test_foreign_models.py tests/test_cli.py
+	PYTHONPATH=$(OLD_TRANSFORMERS) $(BIN)/pytest -q tests/test_load.py tests/test_foreign_models.py tests/test_cli.py
 
-bench: .venv/.installed
-	$(BIN)/pytest benchmarks
+bench: .venv/.dev
+	rm -f build/cpu.json
+	$(BIN)/pytest benchmarks --device=cpu --results=build/cpu.json --benchmark-quiet
+	mv build/cpu.json benchmarks/results/cpu.json
+	$(BIN)/python benchmarks/dashboard.py
 
-.venv/.installed: pyproject.toml setup.py constraints.txt $(CSRC)
+.venv/.installed: INSTALL := .
+.venv/.dev: INSTALL := .[dev]
+.venv/.installed .venv/.dev: pyproject.toml setup.py constraints.txt $(CSRC)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
-	touch $@
+	$(BIN)/pip install -q -c constraints.txt -e "$(INSTALL)"
+	touch $@ .venv/.installed

@@ -1,0 +1,202 @@
+"""Makes docs/benchmarks.md and its plots from the stored results: python benchmarks/dashboard.py"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import plots
+from targets import TARGETS, Record, select
+
+from dlmfast.bench.store import read
+
+HERE = Path(__file__).resolve().parent
+
+INTRODUCTION = """# Benchmarks
+
+`benchmarks/dashboard.py` writes this page from the files in `benchmarks/results/`. Do not edit it by hand.
+"""
+
+METHOD = """## Method and limits
+
+- Contenders take turns within one run, and each figure is the best of its rounds. Compare figures within a table,
+  not across tables: the machine is shared, and its speed drifts.
+- CPU figures are for one thread unless they say otherwise. Logits that fit in the CPU's caches stay there between
+  rounds, as they would after the head's product. On a GPU, times come from events, and the L2 cache is flushed first.
+- `torch` is softmax, argmax and gather in the logits' dtype, as in LLaDA and DiCo; `torch float64` is Fast-dLLM's
+  form. They give token and confidence; `dlmfast` also gives margin and entropy. `read` is torch's sum of the same
+  bytes, and is the ceiling. In a decision the rivals apply a threshold, whatever the policy.
+- Whole decodes use random weights, except roberta-base. Their confidences mean nothing, so the schedule is fixed at
+  4 tokens a step. They measure the cost of a step, not how many steps a policy takes. In fp32 the run checks that
+  dlmfast and the baseline give the same tokens.
+- The baseline is `benchmarks/baseline.py`: our own plain eager model and loop, which do the work that the public
+  decoders do. It is not their code.
+- Memory is the peak that torch's allocator sees above the weights.
+- The real LLaDA and Dream weights have not been run. On a GPU, a vocabulary or row stride that is not a multiple of
+  16 loses the 128-bit loads.
+
+## Regenerating
+
+```sh
+make bench                                    # this machine, into benchmarks/results/cpu.json, then this page
+python benchmarks/gpu_check.py --out DIR      # on a GPU; then copy DIR/results.json into benchmarks/results/
+python benchmarks/dashboard.py                # this page alone
+dlmfast bench                                 # the kernels only, from an installed copy
+```
+"""
+
+# Contender: how it is described, and the contender that it adds one gain to.
+GAINS = {
+    "no cache": {
+        "baseline": ("baseline", None),
+        "fused decision": ("+ fused decision, on masked rows", "baseline"),
+        "lean layer": ("+ lean layer and matrix path", "fused decision"),
+        "dlmfast": ("+ narrow head and last layer (**dlmfast**)", "lean layer"),
+    },
+    "dual cache": {
+        "baseline": ("baseline with a dual cache", None),
+        "eager": ("dlmfast without graphs", "baseline"),
+        "dlmfast": ("**dlmfast**, dual cache", "eager"),
+        "early stop": ("+ early stop, for an answer that ends in its first block", "dlmfast"),
+        "prefix cache": ("dlmfast, prefix cache instead", None),
+    },
+    "masked LM": {"baseline": ("baseline", None), "dlmfast": ("**dlmfast**: narrow head, fused decision", "baseline")},
+}
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def ms(seconds: float | None) -> str:
+    return "did not run" if seconds is None else f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:,.0f}"
+
+
+def page(runs: dict[str, dict[str, Any]], folder: Path | None) -> str:
+    """The plots go into `folder`/benchmarks; None makes the text alone."""
+    on_gpu = [run for run in runs.values() if select(run["records"], device="cuda", tiny=None)]
+    last = max(on_gpu, key=lambda run: run["date"], default=None)
+    status = "**No commit has run on a real GPU.** Every GPU figure below is marked as not measured.\n"
+    if last:
+        status = f"The last commit that ran on a real GPU is `{last['commit']}`, on {last['hardware']['gpu']}.\n"
+    parts = [INTRODUCTION, status, "## Targets\n", targets_table(runs)]
+    for name, run in runs.items():
+        parts += machine_section(name, run, folder and folder / "benchmarks")
+    return "\n".join([*parts, METHOD])
+
+
+def targets_table(runs: dict[str, dict[str, Any]]) -> str:
+    rows = []
+    for target in TARGETS:
+        on_gpu = target.facts["device"] == "cuda"
+        # The GPU targets are an H100's, and the CPU's come from a run that measured the CPU.
+        eligible = [run for run in runs.values() if not on_gpu or "H100" in (run["hardware"]["gpu"] or "")]
+        figure = target.figure([record for run in eligible for record in run["records"]])
+        verdict = "" if figure is None else target.verdict(figure)
+        goal = f"{'at least' if target.bound == '>=' else 'at most'} {target.show(target.goal)}"
+        shown = "not measured" if figure is None else target.show(figure)
+        rows.append([target.text, goal, shown, f"**missed**. {target.limit}" if verdict == "missed" else verdict])
+    return table(["Case", "Target", "Reached", ""], rows)
+
+
+def machine_section(name: str, run: dict[str, Any], folder: Path | None) -> Iterator[str]:
+    hardware, records = run["hardware"], run["records"]
+    title = hardware["gpu"] if select(records, device="cuda") else f"{hardware['cpu']}, {hardware['simd']}"
+    versions = ", ".join(f"{package} {version}" for package, version in run["versions"].items() if version)
+    yield f"## {title}\n\n{hardware['cores']} cores. Commit `{run['commit']}`, {run['date']}; {versions}.\n"
+    yield from decode_tables(records)
+
+    if steps := select(records, group="steps"):
+        yield "### A step, and the decision's share of it\n"
+        yield "A faster kernel can only shrink this share: a kernel's ratio is not a decode's.\n"
+        rows = [(r["model"], r["case"], r["seconds"]["step"], r["seconds"]["decision"]) for r in steps]
+        headings = ["Model", "Cache", "Median step, ms", "Decision, ms", "Share"]
+        yield table(headings, [[model, cache, ms(a), ms(b), f"{100 * b / a:.2f}%"] for model, cache, a, b in rows])
+        yield plots.image(plots.steps, steps, folder, f"{name}-steps.png", "Time of each step over a decode")
+
+    for record in select(records, group="score", case="headline"):
+        yield f"### `score`, [{record['rows']}, {record['vocab']}], {record['dtype']}\n"
+        yield side_by_side(record)
+    for record in select(records, group="threads"):
+        yield "### `score` on two threads, float32\n"
+        yield side_by_side(record)
+    if sweep := select(records, case="by vocabulary"):
+        yield f"### `score` against the vocabulary's size, {sweep[0]['rows']} rows, {sweep[0]['dtype']}\n"
+        yield "A slope under 1 means that a fixed cost a call still shows at the small end.\n"
+        yield plots.image(plots.vocabulary, sweep, folder, f"{name}-vocabulary.png", "Time against vocabulary size")
+    if sweep := select(records, case="by rows"):
+        yield f"### `score` and the `factor` decision against rows, vocabulary {sweep[0]['vocab']}, ms\n"
+        yield times_table(sweep, ["rows"])
+    for case, heading in (("fresh", "all positions masked"), ("by policy", "half the positions masked")):
+        if decisions := select(records, group="decision", case=case):
+            yield f"### The whole decision, {heading}, vocabulary {decisions[0]['vocab']}, ms\n"
+            yield times_table(decisions, ["policy", "rows", "dtype"])
+    if memory := select(records, group="memory"):
+        titles = {
+            "logits": "Prompt 1000, answer 256, block 32, vocabulary 126464",
+            "prompt": "Prompt 300 (short) or 3000",
+        }
+        rows = [(titles[r["case"]], who, f"{size / 1e6:,.1f}") for r in memory for who, size in r["bytes"].items()]
+        yield "### Memory\n\n" + table(["Case", "", "Peak, MB"], rows)
+
+
+def decode_tables(records: list[Record]) -> Iterator[str]:
+    for record in sorted(select(records, group="decode"), key=lambda r: (r["model"], r["case"]), reverse=True):
+        seconds, sizes = record["seconds"], ", ".join(f"{key} {record[key]}" for key in ("prompt", "answer", "block"))
+        yield f"### Whole decode: {record['model']}, {record['dtype']}, {record['case']}\n\n{sizes.capitalize()}.\n"
+        if record["case"] == "batch":
+            timed = [(size, seconds[name]) for size, name in ((1, "dlmfast"), (8, "batch 8")) if name in seconds]
+            yield table(
+                ["Batch, dual cache", "ms", "TPS"], [[n, ms(t), f"{n * record['answer'] / t:.1f}"] for n, t in timed]
+            )
+            continue
+        rows = []
+        for name, (text, before) in GAINS[record["case"]].items():
+            if name in seconds:
+                earlier = seconds.get(before, seconds.get("baseline")) if before else None
+                ratios = [f"{t / seconds[name]:.2f}x" if t else "" for t in (earlier, seconds.get("baseline"))]
+                rows.append([text, ms(seconds[name]), *ratios])
+        rows += [[name, ms(time), "", ""] for name, time in seconds.items() if name.startswith("products")]
+        yield table(["", "ms", "This gain", "Over the baseline"], rows)
+
+
+def side_by_side(record: Record) -> str:
+    seconds, rows = record["seconds"], []
+    for name, time in seconds.items():
+        moved = record["bytes"] * (2 if name == "copy" else 1)
+        share = 100 * (moved / time) / (record["bytes"] / seconds["read"])
+        rows.append([name, ms(time), f"{moved / time / 1e9:.3g}", f"{share:.0f}%", f"{time / seconds['dlmfast']:.2f}x"])
+    rows += [[name, "did not run", "", "", ""] for name in record["failed"]]
+    return table(["", "ms", "GB/s", "Share of the read", "Time over dlmfast's"], rows)
+
+
+def times_table(records: list[Record], keys: list[str]) -> str:
+    names = list(dict.fromkeys(name for record in records for name in (*record["seconds"], *record["failed"])))
+    names.sort(key=lambda name: ("decision" in name, "dlmfast" not in name))
+
+    def cell(record: Record, name: str) -> str:
+        return ms(record["seconds"].get(name)) if name in record["seconds"] or name in record["failed"] else ""
+
+    return table([*keys, *names], [[*(r[key] for key in keys), *(cell(r, name) for name in names)] for r in records])
+
+
+def stored_runs(folder: Path) -> dict[str, dict[str, Any]]:
+    return {path.stem: read(path) for path in sorted(folder.glob("*.json")) if path.name != "summary.json"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=HERE / "results", help="a folder of stored runs")
+    parser.add_argument("--docs", type=Path, default=HERE.parent / "docs")
+    arguments = parser.parse_args()
+    try:
+        (arguments.docs / "benchmarks.md").write_text(page(stored_runs(arguments.results), arguments.docs), "utf-8")
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()
