@@ -26,8 +26,9 @@ METHOD = """## Method and limits
 - CPU figures are for one thread unless they say otherwise. Logits that fit in the CPU's caches stay there between
   rounds, as they would after the head's product. On a GPU, times come from events, and the L2 cache is flushed first.
 - `torch` is softmax, argmax and gather in the logits' dtype, as in LLaDA and DiCo; `torch float64` is Fast-dLLM's
-  form. They give token and confidence; `dlmfast` also gives margin and entropy. `read` is torch's sum of the same
-  bytes, and is the ceiling. In a decision the rivals apply a threshold, whatever the policy.
+  form. `torch.compile` gets the fastest form that we found for it, written as plain reductions. They give token and
+  confidence; `dlmfast` also gives margin and entropy. `read` is torch's sum of the same bytes, and is the ceiling. In
+  a decision the rivals apply a threshold, whatever the policy.
 - Whole decodes use random weights, except roberta-base. Their confidences mean nothing, so the schedule is fixed at
   4 tokens a step. They measure the cost of a step, not how many steps a policy takes. In fp32 the run checks that
   dlmfast and the baseline give the same tokens.

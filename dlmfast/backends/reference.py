@@ -47,7 +47,7 @@ class TorchBackend:
 
 def score(logits: torch.Tensor, job: Job, at: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor]:
     """[n, V] logits of the job's positions `at` -> tokens [n], and values [4, n]."""
-    logits = logits.double()
+    logits = logits.to(torch.float64, copy=True)
     if (banned := job.banned.table(logits)) is not None:
         logits.masked_fill_(banned, -math.inf)
     allowed = logits.clone()
@@ -65,8 +65,15 @@ def score(logits: torch.Tensor, job: Job, at: tuple[torch.Tensor, ...]) -> tuple
     bad |= (token < 0) | (token >= logits.shape[-1])
     token = token.masked_fill(bad, 0)
 
-    probability = logits.softmax(-1)
-    entropy = torch.special.entr(probability).sum(-1, keepdim=True)
-    log_odds = -(logits.scatter(-1, token, -math.inf) - logits.gather(-1, token).clamp(-1e300)).logsumexp(-1, True)
-    values = torch.cat([probability.gather(-1, token), margin, entropy, log_odds], dim=1)
+    # The other tokens, measured from their own largest, so that they never underflow however sure the token is.
+    own = logits.gather(-1, token)
+    peak = logits.scatter_(-1, token, -math.inf).amax(-1, keepdim=True).clamp(min=-1e300)
+    distance = logits.sub_(peak).clamp_(min=-100)
+    weight = distance.exp()
+    mass = weight.sum(-1, keepdim=True)
+    log_odds = own - peak - mass.log()
+    confidence, doubt = log_odds.sigmoid(), (-log_odds).sigmoid()
+    entropy_of_others = mass.log() - weight.mul_(distance).sum(-1, keepdim=True) / mass
+    entropy = torch.special.entr(confidence) + torch.special.entr(doubt) + doubt * entropy_of_others
+    values = torch.cat([confidence, margin, entropy, log_odds], dim=1)
     return token.masked_fill(bad, BAD_LOGITS)[:, 0], values.masked_fill(bad, math.nan).float().T

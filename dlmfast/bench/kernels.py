@@ -133,9 +133,17 @@ def _read(logits: torch.Tensor) -> Callable[[], object]:
     return words.sum
 
 
+def _for_compiler(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`torch_score` as plain reductions. On a CPU they compile to code several times as fast as softmax and argmax."""
+    x, vocab = logits.float(), logits.shape[-1]
+    best = x.amax(-1, keepdim=True)
+    ids = torch.arange(vocab, dtype=torch.int32, device=x.device)
+    return torch.where(x == best, ids, vocab).amin(-1), 1 / (x - best).exp().sum(-1)
+
+
 def _compiled(logits: torch.Tensor) -> Callable[[], object]:
     torch.compiler.reset()  # past a few shapes of one function, torch would quietly run it eagerly
-    return functools.partial(torch.compile(torch_score, dynamic=False), logits)
+    return functools.partial(torch.compile(_for_compiler, dynamic=False), logits)
 
 
 def _facts(logits: torch.Tensor, backend: Backend) -> dict[str, object]:
