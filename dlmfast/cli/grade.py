@@ -10,6 +10,15 @@ import sys
 from typing import Any
 
 
+def add_code_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    code = parser.add_argument_group("grading")
+    code.add_argument("--run-code", action="store_true", help="allow model-written code to run, under bubblewrap")
+    code.add_argument(
+        "--no-sandbox", dest="sandbox", action="store_false", help="run it without bubblewrap, under rlimits alone"
+    )
+    return code
+
+
 def add_grading_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     """The flags that `eval` has too."""
     group = parser.add_argument_group("task")
@@ -20,12 +29,7 @@ def add_grading_arguments(parser: argparse.ArgumentParser) -> argparse._Argument
         "--data", metavar="FILE", help="JSONL, JSON, CSV, TSV or Parquet (default: the hub, or generated puzzles)"
     )
     group.add_argument("--protocol", default="corrected", help="corrected (the default), or paper: the DiCo authors'")
-    code = parser.add_argument_group("grading")
-    code.add_argument("--run-code", action="store_true", help="allow model-written code to run, under bubblewrap")
-    code.add_argument(
-        "--no-sandbox", dest="sandbox", action="store_false", help="run it without bubblewrap, under rlimits alone"
-    )
-    code.add_argument(
+    add_code_arguments(parser).add_argument(
         "--grader-timeout", type=float, metavar="S", help="seconds for one answer (default: 10; the paper's code: 3)"
     )
     return group

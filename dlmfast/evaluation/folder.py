@@ -27,8 +27,8 @@ RUN, SAMPLES, SUMMARY = "run.json", "samples.jsonl", "summary.json"
 SYNC_SECONDS = 2.0  # a written line survives a kill at once, and a power cut after this long
 
 
-def read_stored(path: Path) -> dict[str, Any]:
-    """run.json or summary.json."""
+def read_stored(path: Path, table: str = "config") -> dict[str, Any]:
+    """A JSON file of ours, which must hold this table."""
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
@@ -37,8 +37,8 @@ def read_stored(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a result of dlmfast: it has no format_version")
     if content["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} has format {content['format_version']}, from a later release; upgrade dlmfast")
-    if not isinstance(content.get("config"), dict):
-        raise ValueError(f"{path} is damaged: it has no config")
+    if not isinstance(content.get(table), dict):
+        raise ValueError(f"{path} is damaged: it has no {table}")
     return content
 
 
@@ -90,8 +90,8 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str], rows: int, stack: contextlib.ExitStack) -> None:
         self.path, self.rows, self.stack = Path(path).expanduser(), rows, stack
 
-    def claim(self, config: Mapping[str, Any]) -> tuple[np.ndarray, Totals]:
-        """Takes the folder for this run. Returns which rows are done, and their totals."""
+    def hold(self) -> None:
+        """Makes the folder, and keeps other runs out of it."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -101,6 +101,10 @@ class Folder:
         for lock in self.path.glob(".lock.[1-9]*"):
             with self._lock(int(lock.suffix[1:])):
                 pass
+
+    def claim(self, config: Mapping[str, Any]) -> tuple[np.ndarray, Totals]:
+        """Takes the folder for this run. Returns which rows are done, and their totals."""
+        self.hold()
         used = (self.path / SUMMARY).exists() or any(file.stat().st_size for file in journals(self.path))
         if not used:
             if (self.path / RUN).exists():

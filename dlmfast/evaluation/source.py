@@ -22,6 +22,7 @@ class Source:
     def __init__(self, model: Any, device: Any = "auto", dtype: Any = "auto", revision: str | None = None) -> None:
         self.device, self.dtype, self.revision = device, str(dtype).removeprefix("torch."), revision
         self.loaded: tuple[Any, Any] | None = None
+        self.failure: str | None = None
         self.before_loading: Callable[[], object] = lambda: None
         self.given = isinstance(model, tuple | list) and len(model) == 2
         if self.given:
@@ -37,11 +38,17 @@ class Source:
         self.name = BUNDLED if self.is_bundled else self.location
 
     def get(self) -> tuple[Any, Any]:
+        if self.failure is not None:  # a sweep's later runs would only wait for the same error
+            raise OSError(self.failure)
         if self.loaded is None:
             from ..loading import load
 
             self.before_loading()
-            self.loaded = load(self.location, self.device, self.dtype, revision=self.revision)
+            try:
+                self.loaded = load(self.location, self.device, self.dtype, revision=self.revision)
+            except Exception as error:
+                self.failure = str(error)
+                raise
         return self.loaded
 
     def identity(self) -> str:

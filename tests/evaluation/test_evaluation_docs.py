@@ -1,8 +1,12 @@
 """Runs the manual's examples, with a tiny checkpoint for the real model and small samples for the hub's data."""
 
+import csv
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -12,25 +16,58 @@ from evaluation_support import LLADA, ROWS, cli, write_rows
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
-@pytest.mark.parametrize("page", ["evaluation.md"])
-def test_the_examples_run(page, capsys, tmp_path, monkeypatch):
-    def download(repository, filename, **_):
-        task = next(task for task in ROWS if task in repository.lower().replace("-", ""))
-        return write_rows(tmp_path / "hub.jsonl", ROWS[task] if "train" in filename else ROWS[task][:1])
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    manual = (ROOT / "docs" / page).read_text().replace("GSAI-ML/LLaDA-8B-Instruct", LLADA)
+    shutil.copytree(ROOT / "configs", "configs", ignore=shutil.ignore_patterns("data"))
+
+
+def examples(page):
+    """Writes the blocks that name a file. Yields each Python block as text, and each command as its arguments."""
+    manual = (ROOT / "docs" / page).read_text(encoding="utf-8").replace("GSAI-ML/LLaDA-8B-Instruct", LLADA)
     blocks = re.findall(r"(?ms)^```(\w+) ?(\S*)\n(.*?)^```", manual)
     assert blocks
     for language, filename, code in blocks:
         if filename:
             Path(filename).write_text(code)
         elif language == "python":
-            exec(code, {})
+            yield code
         elif language == "sh":
-            for line in code.replace("\\\n", " ").splitlines():
-                program, *arguments = shlex.split(line)
-                result = cli(capsys, *arguments)
-                assert (program, result.status) == ("dlmfast", 0), (line, result.err)
+            yield from (shlex.split(line.removeprefix("dlmfast ")) for line in code.replace("\\\n", " ").splitlines())
+
+
+def run_here(page, capsys):
+    for example in examples(page):
+        if isinstance(example, str):
+            exec(example, {})
+        else:
+            result = cli(capsys, *example)
+            assert result.status == 0, (example, result.err)
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+def test_evaluation(capsys, tmp_path, monkeypatch):
+    def download(repository, filename, **_):
+        task = next(task for task in ROWS if task in repository.lower().replace("-", ""))
+        return write_rows(tmp_path / "hub.jsonl", ROWS[task] if "train" in filename else ROWS[task][:1])
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    run_here("evaluation.md", capsys)
+
+
+def test_experiments_with_the_bundled_models_whole_sweep(capsys):
+    run_here("experiments.md", capsys)
+    with open("runs/bundled/report/report.csv", newline="") as file:
+        runs = {row["policy"]: row for row in csv.DictReader(file)}
+    assert len(runs) == 13 and float(runs["topk"]["accuracy"]) >= 95
+    assert float(runs["threshold:threshold=0.3"]["srr"]) > float(runs["threshold"]["srr"]) > 2
+    assert Path("runs/bundled/report/plot-1.png").exists()
+
+
+def test_lm_eval(tmp_path):
+    # In processes of their own, since `datasets` reads where its cache is on import.
+    environment = os.environ | {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    for example in examples("lm-eval.md"):
+        arguments = ["-c", example] if isinstance(example, str) else ["-m", "dlmfast", *example]
+        done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+        assert done.returncode == 0 and "exact_match" in done.stdout, done.stderr

@@ -1,0 +1,1 @@
+"""Whole experiments: sweeps, reports, and the model class for lm-evaluation-harness."""

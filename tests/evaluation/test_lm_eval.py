@@ -1,0 +1,107 @@
+import itertools
+import json
+import math
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from evaluation_support import DREAM, LLADA, ROWS, read_rows, write_rows
+
+import dlmfast
+from dlmfast import text
+from dlmfast.experiments.harness import DiffusionLM
+
+
+def requests(*pairs):
+    return [SimpleNamespace(args=pair) for pair in pairs]
+
+
+def exact(lm, context, target, cfg_scale):
+    """The mean, over every order of unmasking, of the chain rule's log-probability."""
+    mask, shift, total = lm.model.config.mask_token_id, int(lm.model.arch.family == "dream"), 0
+    for order in itertools.permutations(range(len(target))):
+        tail = [mask] * len(target)
+        for at in order:
+            rows = torch.tensor([context + tail, [mask] * len(context) + tail])
+            given, without = lm.model(rows).logits[:, len(context) + at - shift]
+            total += float((given + cfg_scale * (given - without)).log_softmax(-1)[target[at]])
+            tail[at] = target[at]
+    return total / math.factorial(len(target))
+
+
+@pytest.mark.parametrize(("folder", "cfg_scale"), [(LLADA, 0), (DREAM, 0), (LLADA, 1.5)])
+def test_loglikelihood_agrees_with_an_enumeration(folder, cfg_scale):
+    lm = DiffusionLM(folder, device="cpu", mc_num=30_000, batch_size=4, cfg_scale=cfg_scale)
+    for continuation, tolerance in (("7", 1e-5), ("7#9", 5e-3)):
+        context, target = (lm.tokenizer(each)["input_ids"] for each in ("The answer:", continuation))
+        assert len(target) == len(continuation)
+        ((estimate, _),) = lm.loglikelihood(requests(("The answer:", continuation)))
+        assert estimate == pytest.approx(exact(lm, context, target, cfg_scale), rel=tolerance)
+
+
+def test_a_score_depends_on_its_request_alone():
+    one, other = ("It is ", "a long way"), ("", "Nothing before")
+    scores = DiffusionLM(DREAM, device="cpu", mc_num=8).loglikelihood(requests(one, other, ("It is", " a long way")))
+    batched = DiffusionLM(DREAM, device="cpu", mc_num=8, batch_size=5).loglikelihood(requests(other, one))
+    assert [score for score, _ in batched] == pytest.approx([scores[1][0], scores[0][0]], rel=1e-4)
+    lm = DiffusionLM(DREAM, device="cpu")
+    assert lm._encode_pair(*one) == lm._encode_pair("It is", " a long way")
+
+
+def test_is_greedy_follows_topk():
+    lm = DiffusionLM(LLADA, device="cpu")
+    context = lm.tokenizer("Once upon")["input_ids"]
+    greedy = dlmfast.decode(lm.model, context, 4, 4, "topk", stop_at_eos=False).tokens[0].tolist()
+    assert lm.scorer.is_greedy(context, greedy) and not lm.scorer.is_greedy(context, [*greedy[:3], greedy[3] + 1])
+
+
+def test_generate_until_is_decode_cut_at_the_stop():
+    arguments = f"pretrained={LLADA},gen_length=16,policy=dico:seeds=2,rule=threshold,guidance=none"
+    lm = DiffusionLM.create_from_arg_string(arguments, {"device": "cpu", "batch_size": "2"})
+    policy, prompts = "dico:guidance=none,rule=threshold,seeds=2", ["A short one", "And a longer question?"]
+    result = dlmfast.decode(lm.model, lm.tokenizer(prompts)["input_ids"], 16, policy=policy)
+    whole = [text.to_text(lm.tokenizer, text.before_end(row, lm.traits.end_ids)) for row in result.tokens.tolist()]
+    stop = whole[1][3:5]
+    answers = lm.generate_until(requests((prompts[0], {"until": []}), (prompts[1], {"until": ["never", stop]})))
+    assert answers == [whole[0], whole[1].partition(stop)[0]]
+    assert (lm.get_model_info()["srr"], lm.get_model_info()["policy"]) == (pytest.approx(result.srr), policy)
+    sampled = requests(*[(prompts[1], {"do_sample": True, "temperature": 2.0})] * 3)
+    assert len(set(lm.generate_until(sampled))) == 3 and lm.generate_until(sampled) == lm.generate_until(sampled)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"genlength": 8}, "did you mean 'gen_length'"), ({"batch_size": "auto"}, "a number"), ({"mc_num": 0}, "mc_num")],
+)
+def test_mistakes_are_refused_before_the_model_loads(arguments, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        DiffusionLM(str(tmp_path), **arguments)
+
+
+def test_the_real_lm_eval_runs_both_kinds_of_task(tmp_path):
+    choices = [{"question": "Is snow white?", "choices": ["yes", "not at all"], "label": 0}] * 2
+    kinds = {
+        "words": (ROWS["gsm8k"], {"doc_to_target": "answer", "generation_kwargs": {"until": ["Question:"]}}),
+        "picks": (choices, {"doc_to_target": "label", "doc_to_choice": "choices", "output_type": "multiple_choice"}),
+    }
+    for name, (rows, settings) in kinds.items():
+        files = {"data_files": {"test": write_rows(tmp_path / f"{name}.jsonl", rows)}}
+        task = {"task": name, "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
+        task |= {"doc_to_text": "Question: {{question}}\nAnswer:", **settings}
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(task))
+    command = [sys.executable, "-m", "dlmfast", "lm-eval", "--model", "dlmfast", "--tasks", "words,picks"]
+    command += ["--model_args", f"pretrained={LLADA},gen_length=8,policy=topk:k=2,mc_num=4,stop_at_eos=false"]
+    command += ["--include_path", ".", "--device", "cpu", "--batch_size", "2", "--output_path", "out"]
+    command += ["--log_samples", "--apply_chat_template"]
+    environment = os.environ | {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "policy=topk:k=2 srr=2.00 tps=" in done.stdout
+    results = json.loads(next(tmp_path.glob("out/*/results_*.json")).read_text())
+    assert "exact_match,none" in results["results"]["words"] and "acc,none" in results["results"]["picks"]
+    assert results["config"]["srr"] == 2 and results["config"]["tps"] > 0
+    scored = read_rows(next(tmp_path.glob("out/*/samples_picks_*.jsonl")))[0]["filtered_resps"]
+    assert len(scored) == 2 and all(float(score) < 0 for score, _ in scored)

@@ -1,0 +1,195 @@
+import csv
+import html.parser
+import json
+import math
+import shutil
+from pathlib import Path
+
+import hypothesis
+import hypothesis.strategies as st
+import pytest
+import scipy.stats
+from evaluation_support import cli, read_rows, refusal, write_rows
+from markdown_it import MarkdownIt
+
+from dlmfast.experiments import analysis
+
+# Written by release 0.1.0. Later releases must open it as it is.
+STORED = Path(__file__).parent / "stored" / "format-1"
+
+
+@pytest.fixture
+def store(tmp_path):
+    """Writes a finished run with these verdicts, and with changes to the stored one's summary."""
+    (original,) = STORED.glob("sudoku_bundled_topk_*")
+
+    def store(name, policy, verdicts, config=None, **changes):
+        summary, sample = json.loads((original / "summary.json").read_text()), read_rows(original / "samples.jsonl")[0]
+        accuracy = 100 * sum(verdicts) / len(verdicts)
+        summary |= {"policy": policy, "questions": len(verdicts), "correct": sum(verdicts), "accuracy": accuracy}
+        summary["config"] |= config or {}
+        for key, value in changes.items():
+            summary[key] = summary[key] | value if isinstance(value, dict) else value
+        (folder := tmp_path / name).mkdir()
+        (folder / "summary.json").write_text(json.dumps(summary))
+        samples = [sample | {"index": index, "correct": bool(correct)} for index, correct in enumerate(verdicts)]
+        write_rows(folder / "samples.jsonl", samples)
+        return folder
+
+    return store
+
+
+def rows(markdown):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in markdown.splitlines() if line.startswith("|")]
+
+
+def spreadsheet(folder):
+    with (folder / "report.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_results_of_format_1_open(capsys, tmp_path):
+    result = cli(capsys, "report", STORED, "--out", tmp_path)
+    assert result.status == 0 and "Not whole" not in result.out and "Ablation: k" in result.out
+    figures = [(row["policy"], float(row["srr"]), row["questions"]) for row in spreadsheet(tmp_path)]
+    assert figures == [("topk", 1, "3"), ("topk:k=10", 10, "3")]
+    assert (tmp_path / "plot-1.png").read_bytes().startswith(b"\x89PNG")
+    assert "(plot-1.png)" in (tmp_path / "report.md").read_text()
+    assert 'src="data:image/png' in (tmp_path / "report.html").read_text()
+    samples = next(STORED.glob("*/samples.jsonl"))
+    graded = cli(capsys, "grade", "--task", "sudoku", "--outputs", samples).out.splitlines()
+    assert [json.loads(line)["correct"] for line in graded] == [sample["correct"] for sample in read_rows(samples)]
+
+
+def test_noise_is_not_read_as_a_win(store, capsys, tmp_path):
+    store("a", "topk", [1] * 20 + [0] * 20)
+    store("b", "dico", [0] * 3 + [1] * 23 + [0] * 14)
+    store("c", "factor", [1] * 32 + [0] * 8)
+    store("d", "threshold", [0] * 40)
+    store("e", "margin", [1] * 40, config={"data_digest": "other"})
+    verdicts = {row[0]: row[-4:] for row in rows(cli(capsys, "report", tmp_path).out) if len(row) == 10}
+    assert verdicts["dico"] == ["6", "3", "0.508", "no clear difference"]
+    assert verdicts["factor"] == ["12", "0", "<0.001", "better"] and verdicts["threshold"][-1] == "worse"
+    assert "margin" not in verdicts
+    against_dico = rows(cli(capsys, "report", tmp_path, "--baseline", "dico:seeds=4").out)
+    assert [row[0] for row in against_dico if row[-1] == "baseline"] == ["dico"]
+    assert "did you mean 'dico'" in refusal(capsys, "report", tmp_path, "--baseline", "dicco")
+
+
+@pytest.mark.parametrize(
+    "change", [{"protocol": "paper"}, {"hardware": {"devices": ["A GPU"]}}, {"config": {"batch_size": 1}}]
+)
+def test_unlike_runs_are_not_mixed(change, store, capsys, tmp_path):
+    store("a", "topk", [0] * 9)
+    store("b", "dico", [1] * 9, **change)
+    report = cli(capsys, "report", tmp_path).out
+    assert "stand in 2 sections" in report and report.count("Tasks by policies") == 2 and "better" not in report
+
+
+def test_a_repeated_run_gets_a_row_of_its_own(store, capsys, tmp_path):
+    folders = [store(name, "topk", [1, 0]) for name in "ab"]
+    names = {row[0] for row in rows(cli(capsys, "report", *folders, folders[0]).out.replace("\\", ""))}
+    assert {f"topk ({folder})" for folder in folders} <= names
+
+
+def test_a_policys_variants_make_an_ablation(store, capsys, tmp_path):
+    for seeds in (10, 2, 1):
+        store(f"s{seeds}", f"dico:seeds={seeds}", [1, seeds > 1])
+    table = rows(cli(capsys, "report", tmp_path).out.partition("Ablation: the parameters of dico")[2])
+    assert [row[:2] for row in table[:1] + table[2:5]] == [
+        ["seeds", "accuracy"],
+        ["1", "50.0"],
+        ["2", "100.0"],
+        ["10", "100.0"],
+    ]
+
+
+def test_published_figures_stand_only_beside_the_same_settings(store, capsys, tmp_path):
+    paper = {"task": "gsm8k", "protocol": "paper", "model": {"name": "GSAI-ML/LLaDA-8B-Instruct"}}
+    config = {"gen_length": 256, "block_length": 128, "shots": 4}
+    store("a", "dico", [1], config, **paper)
+    store("b", "dico", [1], config | {"cache": "dual"}, **paper)
+    store("c", "dico", [1], config | {"shots": 0}, **paper)
+    store("d", "dico", [1], config, **paper | {"protocol": "corrected"})
+    store("e", "dico:seeds=5", [1], config, **paper)
+    report = cli(capsys, "report", tmp_path).out
+    assert [row[:4] for row in rows(report) if "quoted" in row[0]] == [["dico (quoted)", "75.21", "3.74", "25.63"]]
+    assert "were not measured here" in report
+    assert [row["quoted_accuracy"] for row in spreadsheet(tmp_path / "report")] == ["75.21", "", "", "", ""]
+
+
+def test_what_is_not_whole_is_named(store, capsys, tmp_path):
+    policies = ["topk", "dico", "factor", "margin", "threshold", "topk:k=2", "topk:k=3"]
+    _, cut, torn, wrong, later, short, _ = [store(f"run{n}", policy, [1, 0, 1]) for n, policy in enumerate(policies)]
+    (cut / "summary.json").unlink()
+    (cut / "run.json").write_text(json.dumps({"format_version": 1, "config": {"questions": 9}}))
+    (torn / "summary.json").write_text('{"format_version": 1, "ta')
+    (wrong / "summary.json").write_text((wrong / "summary.json").read_text().replace('"tps":', '"tps": "x", "_":'))
+    (later / "summary.json").write_text('{"format_version": 2}')
+    (short / "samples.jsonl").write_bytes((short / "samples.jsonl").read_bytes()[:-5])
+    index = {"format_version": 1, "runs": {"planned": {"ablations": {}, "error": None}}}
+    (tmp_path / "sweep.json").write_text(json.dumps(index))
+    result = cli(capsys, "report", tmp_path)
+    problems = {Path(row[0]).name: row[1] for row in rows(result.out) if len(row) == 2}
+    expected = {"run1": "3 of 9 questions", "run2": "not valid JSON", "run3": "'x' is not a figure", "run4": "upgrade"}
+    for name, cause in (expected | {"run5": "2 of 3 questions", "planned": "not started"}).items():
+        assert cause in problems[name] and name in result.err
+    assert [row["policy"] for row in spreadsheet(tmp_path / "report")] == ["topk", "topk:k=2", "topk:k=3"]
+
+
+def test_a_folder_without_results_is_refused(capsys, tmp_path):
+    assert "holds no results" in refusal(capsys, "report", tmp_path)
+    assert "is not a folder" in refusal(capsys, "report", tmp_path / "absent")
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.texts = set(), []
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_text_stays_text(store, capsys, tmp_path):
+    name = r"=1+1 <script>x</script> | *a* _b_ [c](d) $\frac$ \input{e} 50% &amp; #1"
+    store("a", name, [1], model={"name": "@m\x1b[2J\n é"})
+    store("b", "topk", [1], model={"name": "@m\x1b[2J\n é"})
+    assert "\x1b" not in cli(capsys, "report", tmp_path).out
+    out = tmp_path / "report"
+    markdown = MarkdownIt("commonmark").enable("table").render((out / "report.md").read_text(encoding="utf-8"))
+    for page in (Page(markdown), Page((out / "report.html").read_text(encoding="utf-8"))):
+        assert name in page.texts and not page.tags & {"script", "em", "a"}
+    assert [spreadsheet(out)[0][key] for key in ("policy", "model")] == [f"'{name}", "'@m\\x1b[2J é"]
+    latex = (out / "report.tex").read_text(encoding="ascii")
+    assert r"\$\textbackslash{}frac\$ \textbackslash{}input\{e\} 50\% \&amp; \#1" in latex
+
+
+def test_without_matplotlib_the_tables_remain(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    result = cli(capsys, "report", shutil.copytree(STORED, tmp_path / "runs"))
+    assert "has no plots" in result.err and "'eval' extra" in result.err
+    assert "AUP" in (tmp_path / "runs" / "report" / "report.html").read_text()
+
+
+@hypothesis.given(st.integers(0, 3000), st.integers(1, 3000))
+def test_mcnemar_is_the_binomial_test(won, lost):
+    assert analysis.mcnemar(won, lost) == pytest.approx(scipy.stats.binomtest(won, won + lost).pvalue, abs=1e-9)
+
+
+def test_holm_and_aup_by_hand():
+    assert analysis.holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
+    assert analysis.mcnemar(0, 0) == 1
+    expected = 1 * 80 + (3 - 1) * (80 * math.exp(-3 * 0.2) + 76 * math.exp(-3 * 0.24)) / 2
+    assert analysis.aup([(3, 76), (9, 74), (1, 80)], best=100) == pytest.approx(expected)
+    assert analysis.aup([(1, 0), (2, 0)], best=0) == 0
+
+
+@hypothesis.given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1))
+def test_the_front_is_what_nothing_beats(points):
+    beaten = {p for p in points for q in points if q != p and q[0] >= p[0] and q[1] >= p[1]}
+    assert analysis.pareto(points) == sorted(set(points) - beaten)
