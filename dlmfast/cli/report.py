@@ -10,6 +10,8 @@ from pathlib import Path
 
 from ..text import printable
 
+NAMED = 6  # damaged folders in the warning; the report lists all
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", metavar="DIR", help="results of eval or sweep, at any depth")
@@ -52,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     for name, content in [*images.values(), *((name, text.encode()) for name, text in documents.items())]:
         replace_file(out / name, [content])
     if problems:
-        warnings.warn(f"not whole: {', '.join(dict.fromkeys(folder for folder, _ in problems))}", stacklevel=1)
+        folders = list(dict.fromkeys(folder for folder, _ in problems))
+        more = f" and {len(folders) - NAMED} more" if len(folders) > NAMED else ""
+        warnings.warn(f"not whole: {', '.join(folders[:NAMED])}{more}", stacklevel=1)
     print(printable(f"wrote {', '.join(documents)} to {out}"), file=sys.stderr)
     return 0

@@ -37,7 +37,7 @@ class Plan:
         else:
             self.chat = not (paper := self.prompter.paper) or (paper.chat and "instruct" in source.name.lower())
         if source.is_bundled:
-            needed = max(bundled.read_prompt(self.prompter.prompt(i, self.questions[i]))[1] for i in self.indices)
+            needed = max(map(self._bundled_length, self.indices))
             self.gen_length = settings.gen_length or needed
             self.block_length = settings.block_length or self.gen_length
         else:
@@ -47,6 +47,12 @@ class Plan:
     def prompt(self, index: int, question: Question) -> str:
         prompt = self.prompter.prompt(index, question)
         return bundled.read_prompt(prompt)[0] if self.source.is_bundled else prompt
+
+    def _bundled_length(self, index: int) -> int:
+        try:
+            return bundled.read_prompt(self.prompter.prompt(index, self.questions[index]))[1]
+        except ValueError as error:
+            raise ValueError(f"question {index + 1} ({self.questions.source}): {error}") from None
 
     def _test_rows(self) -> Sequence[int]:
         by_id, ids, own = self.questions.rows_by_id, self.task.test_ids, self.prompter.own_rows

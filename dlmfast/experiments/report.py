@@ -50,7 +50,7 @@ Block = Heading | Table | Plot | str
 def build(results: Sequence[Result], problems: Sequence[tuple[str, str]], baseline: str) -> list[Block]:
     blocks: list[Block] = [Heading(1, "dlmfast report")]
     if problems:
-        blocks += [Heading(2, "Not whole"), Table(["folder", "what is wrong"], [list(each) for each in problems], 2)]
+        blocks.append("Some runs are not whole. They are listed at the end.")
     setups = _grouped(results, lambda result: result.setup)
     if len(setups) > 1:
         blocks.append(
@@ -59,6 +59,8 @@ def build(results: Sequence[Result], problems: Sequence[tuple[str, str]], baseli
         )
     for setup, runs in setups.items():
         blocks += _section(setup, runs, baseline)
+    if problems:
+        blocks += [Heading(2, "Not whole"), Table(["folder", "what is wrong"], [list(each) for each in problems], 2)]
     return blocks
 
 

@@ -120,12 +120,13 @@ MORTAL = '''
 import os, signal
 
 class Mortal:
-    """One token a step. Kills its own process at step DIE_AT, if that is worker DIE_RANK."""
+    """One token a step. Kills its own process at step DIE_AT, if that is worker DIE_RANK's first life."""
     steps = 0
 
     def select(self, scores, state):
         Mortal.steps += 1
-        if os.environ.get("DIE_AT") == str(Mortal.steps) and os.environ.get("RANK") == os.environ.get("DIE_RANK"):
+        doomed = os.getenv("RANK") == os.getenv("DIE_RANK") and os.getenv("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+        if doomed and os.getenv("DIE_AT") == str(Mortal.steps):
             os.kill(os.getpid(), signal.SIGKILL)
         return []
 '''

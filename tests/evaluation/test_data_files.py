@@ -71,9 +71,10 @@ def test_every_way_of_saving_gives_the_same_questions(task, tmp_path):
         assert questions(task, tmp_path / name) == clean, name
 
 
+@pytest.mark.parametrize("kind", [int, float])
 @pytest.mark.parametrize("save", [as_csv, as_jsonl, as_parquet])
-def test_a_sudoku_gets_its_leading_zeros_back(save, tmp_path):
-    content = save([{key: int(value) for key, value in row.items()} for row in ROWS["sudoku"]])
+def test_a_sudoku_gets_its_leading_zeros_back(save, kind, tmp_path):
+    content = save([{key: kind(value) for key, value in row.items()} for row in ROWS["sudoku"]])
     (tmp_path / "numbers").write_bytes(content if isinstance(content, bytes) else content.encode())
     puzzles = [question.text.replace("\n", "") for question in questions("sudoku", tmp_path / "numbers")]
     assert puzzles == [row["Puzzle"] for row in ROWS["sudoku"]]

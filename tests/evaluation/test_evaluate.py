@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 import time
 
 import numpy as np
@@ -146,8 +147,16 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(llada, tmp_path, strate
     assert len({traces.trace_seed(seed, i, t) for seed in range(4) for i in range(4) for t in range(4)}) == 64
 
 
-def test_deepconf_stops_traces_and_saves_passes(llada, words):
-    settings = {"data": words, "temperature": 1.5, "gen_length": 24, "policy": "topk"}
+@pytest.mark.parametrize("cache", [None, "dual"])
+def test_deepconf_stops_traces_and_saves_passes(llada, words, cache):
+    settings = {
+        "data": words,
+        "temperature": 1.5,
+        "gen_length": 24,
+        "block_length": 12,
+        "policy": "topk",
+        "cache": cache,
+    }
     full, whole = samples_of("qa", llada, strategy="deepconf:traces=8,window=4", **settings)
     early, stopped = samples_of("qa", llada, strategy="deepconf:traces=8,window=4,warmup=3,keep=0.5", **settings)
     assert early["forwards"] < full["forwards"] and early["confidence_stop_rate"] > 0 == full["confidence_stop_rate"]
@@ -261,6 +270,21 @@ def test_a_mistake_is_refused_before_the_model_loads(flags, message, capsys, tmp
     command = ["eval", "--task", "sudoku", "--model", tmp_path, "--out", tmp_path / "out", *flags]
     assert message in refusal(capsys, *command)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_bundled_model_names_the_question_that_it_cannot_read(words):
+    with pytest.raises(ValueError, match=r"question 1 \(.*words.jsonl\).*--model"):
+        evaluate("qa", data=words)
+
+
+def test_a_missing_extra_is_named_and_other_tasks_need_none(llada, words, capsys, tmp_path, monkeypatch):
+    for module in ("math_verify", "pyarrow", "lm_eval", "matplotlib"):
+        monkeypatch.setitem(sys.modules, module, None)
+    (tmp_path / "rows.parquet").write_bytes(b"PAR1")
+    for task, data in (("math500", words), ("gsm8k", tmp_path / "rows.parquet")):
+        assert "'eval' extra" in refusal(capsys, "grade", "--task", task, "--data", data, "--outputs", data)
+    assert "'lm-eval' extra" in refusal(capsys, "lm-eval", "--tasks", "gsm8k")
+    assert evaluate("gsm8k", llada, data=words, gen_length=4)["questions"] == 4
 
 
 def test_python_mistakes(llada):

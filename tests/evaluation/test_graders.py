@@ -90,6 +90,7 @@ CASES = [
     ("countdown", 1, "\\boxed{\\frac{8}{2} + 6}", True, False),
     ("countdown", 2, "The answer is: 4-9=-5,1--5=6", True, False),
     ("countdown", 0, "The answer is: 3+5=15,15+7=22", False, False),
+    ("countdown", 0, "The answer is 3*5 = 15, and then 15+7 = 22.", True, False),
     ("countdown", 0, "\\boxed{22}", False, False),
     ("countdown", 1, "\\boxed{8 + 2}", False, False),
     ("countdown", 1, "\\boxed{8 + 2 + 6 - 6}", False, False),

@@ -68,6 +68,13 @@ def test_two_nodes_lose_a_worker_and_one_node_resumes(capsys):
     assert outcomes("out") == outcomes("alone")
 
 
+def test_torchrun_restarts_after_the_first_worker_dies(capsys):
+    ((status, said),) = torchrun([*EVAL, "--out", "out"], 2, options=["--max-restarts=1"], DIE_RANK="0", DIE_AT="45")
+    assert status == 0 and "samples were in out already" in said, said
+    cli(capsys, *EVAL, "--out", "alone", "--device=cpu")
+    assert outcomes("out") == outcomes("alone")
+
+
 def test_a_sweep_on_two_nodes_goes_on_past_a_failure(capsys):
     grid = f'model = {json.dumps(LLADA)}\ntask = ["qa", "sudoku"]\nlimit = 5\ngen_length = 8\npolicy = ["topk", "dico"]'
     Path("grid.toml").write_text(grid)

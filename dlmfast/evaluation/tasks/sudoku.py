@@ -103,7 +103,7 @@ def _cells(record: Record, name: str) -> str:
             raise record.error(f"the {name} {written} has lost digits: {_AS_TEXT}")
         written = exponent[1] + exponent[2]
     # pandas writes a column of numbers that has a gap as floats.
-    written = written.removesuffix(".0") if re.fullmatch(r"\d{16}\.0|[1-4]\d{0,12}\.0", written) else written
+    written = written.removesuffix(".0") if re.fullmatch(r"\d+\.0", written) else written
     cells = re.sub(r"[._]", "0", re.sub(r"[\s,/|'\"\[\]=]", "", written))
     if not re.fullmatch(r"[0-4]{1,16}", cells):
         raise record.error(f"the {name} {brief(written)} is not 16 digits from 0 to 4")
