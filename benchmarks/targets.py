@@ -45,8 +45,14 @@ def value(name: str, scale: float) -> Callable[[dict[str, float]], float]:
     return lambda figures: scale * figures[name]
 
 
-def over_products(seconds: dict[str, float]) -> float:
-    return seconds["dlmfast"] / min(time for name, time in seconds.items() if name.startswith("products alone"))
+def over_products(*paths: str) -> Callable[[dict[str, float]], float]:
+    """Our time over that of the fastest of these paths."""
+
+    def measure(seconds: dict[str, float]) -> float:
+        prefixes = tuple(f"products alone: {path}" for path in paths)
+        return seconds["dlmfast"] / min(time for name, time in seconds.items() if name.startswith(prefixes))
+
+    return measure
 
 
 def cpu(group: str, case: str | None, **facts: Any) -> dict[str, Any]:
@@ -60,9 +66,10 @@ def gpu(group: str, case: str, **facts: Any) -> dict[str, Any]:
 FP32, BF16 = cpu("score", "headline", dtype="float32"), cpu("score", "headline", dtype="bfloat16")
 AT_THE_CEILING = "Memory bandwidth: see the plain read in the same table, which no kernel can beat."
 MKL = (
-    "On Intel the fastest path is MKL with weights packed for each row count, which needs a second copy of them. "
-    "The model uses oneDNN, with one copy; its products are in the same table."
+    "On Intel, MKL is faster with the weights packed once for each row count, which is several copies of them. "
+    "The model keeps one, for oneDNN. Nearly all of its other time is attention."
 )
+PATHS = {"with one copy of the weights": ("F.linear", "oneDNN"), "on any path": ("F.linear", "oneDNN", "MKL")}
 
 TARGETS = [
     Target(
@@ -93,21 +100,17 @@ TARGETS = [
         "<=",
         2.5,
     ),
-    Target(
-        "CPU decode, no cache: time over its products alone",
-        cpu("decode", "no cache"),
-        over_products,
-        "<=",
-        1.25,
-        limit=MKL,
-    ),
-    Target(
-        "CPU decode, dual cache: time over its products alone",
-        cpu("decode", "dual cache"),
-        over_products,
-        "<=",
-        1.25,
-        limit=MKL,
+    *(
+        Target(
+            f"CPU decode, {case}: time over its products alone, fastest {which}",
+            cpu("decode", case),
+            over_products(*paths),
+            "<=",
+            1.25,
+            limit=MKL if "MKL" in paths else "Nearly all of the other time is attention.",
+        )
+        for which, paths in PATHS.items()
+        for case in ("no cache", "dual cache")
     ),
     Target(
         "CPU decode, roberta-base: speed over the baseline",

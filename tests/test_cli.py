@@ -114,6 +114,7 @@ def test_json_has_a_line_for_each_prompt_and_policy(run):
         (["generate", "--model", LLADA], b"", "no prompt"),
         (["generate", "x", "--file", "y"], b"", "not both"),
         (["generate", "--file", "nowhere.txt"], b"", "nowhere.txt"),
+        (["generate", "--file", "prompts.json"], b"", "save it as .txt"),
         (["generate", "caf\udce9", "--model", LLADA], b"", "not valid UTF-8"),
         (["generate", "x", "--model", LLADA, "--infill"], b"", "no [MASK]"),
         (["generate", "[MASK]", "--model", LLADA, "--infill", "--gen-length", "3"], b"", "does not apply"),

@@ -55,7 +55,9 @@ def _solve(model: Any, tokenizer: Any) -> None:
         print(f":\n\n{text.to_text(tokenizer, text.before_end(result.tokens[0].tolist(), ends))}")
         return
     print(". Slowed down:\n")
-    with live.watch(Console(), Pieces(tokenizer, tokenizer.mask_token_id, ends)) as show:
+    pieces = Pieces(tokenizer, tokenizer.mask_token_id, ends)
+    breaks = [position for position, token in enumerate(result.tokens[0].tolist()) if pieces[token] == "\n"]
+    with live.watch(Console(), pieces, breaks) as show:
         for step in steps:
             show(step)
             time.sleep(SECONDS_A_FRAME)

@@ -11,6 +11,10 @@ from pathlib import Path
 def read_prompts(path: str) -> list[tuple[str, str]]:
     """Each prompt after the place that it came from. One a line; in a .jsonl file, as {"prompt": ...} or a string."""
     name = "stdin" if path == "-" else path
+    if Path(path).suffix.lower() in (".json", ".csv", ".tsv"):
+        raise ValueError(
+            f'{name} would be read as one prompt a line; save it as .txt, or as .jsonl with {{"prompt": ...}}'
+        )
     data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     try:
         content = data.decode(json.detect_encoding(data))

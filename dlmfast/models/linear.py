@@ -19,7 +19,7 @@ def frozen(tensor: torch.Tensor) -> nn.Parameter:
 class Linear(nn.Module):
     """On a CPU the weight is packed for oneDNN, in place of the plain one. Copies, casts and saves see a plain one.
 
-    MKL's packed products are not used: they fix the number of rows, and need the plain weight for any other.
+    MKL's packed products are faster on Intel, but a packing is for one number of rows, and cannot be undone.
     """
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -20,14 +20,13 @@ MASK = "░"
 COLOURS = [(0.9, "green"), (0.6, "yellow"), (0.0, "red")]
 
 
-def render(step: Step, count: int, pieces: Pieces) -> Text:
+def render(step: Step, count: int, pieces: Pieces, breaks: Collection[int] = ()) -> Text:
     """The step's first row. Built from Text parts, so that nothing in a token is read as markup."""
     text = Text()
-    for token, confidence, new in zip(
-        *(grid[0].tolist() for grid in (step.tokens, step.confidence, step.committed)), strict=True
-    ):
+    columns = zip(*(grid[0].tolist() for grid in (step.tokens, step.confidence, step.committed)), strict=True)
+    for position, (token, confidence, new) in enumerate(columns):
         if token == pieces.mask_id:
-            text.append(MASK, "dim")
+            text.append("\n" if position in breaks else MASK, "dim")
         elif pieces[token] == END or not confidence:
             text.append(pieces[token], "dim" if pieces[token] == END else "")
         else:
@@ -41,8 +40,11 @@ def render(step: Step, count: int, pieces: Pieces) -> Text:
 
 
 @contextlib.contextmanager
-def watch(console: Console, pieces: Pieces) -> Iterator[Callable[[Step], None]]:
-    """An `on_step` that keeps the view current. rich draws on its own clock, so decoding does not wait for it."""
+def watch(console: Console, pieces: Pieces, breaks: Collection[int] = ()) -> Iterator[Callable[[Step], None]]:
+    """An `on_step` that keeps the view current. rich draws on its own clock, so decoding does not wait for it.
+
+    A replay knows at which positions the lines will end, and gives them as `breaks` to hold the layout still.
+    """
     latest: Step | None = None
     count = 0
 
@@ -51,7 +53,7 @@ def watch(console: Console, pieces: Pieces) -> Iterator[Callable[[Step], None]]:
         latest, count = step, count + 1
 
     def frame() -> Text:
-        return Text() if latest is None else render(latest, count, pieces)
+        return Text() if latest is None else render(latest, count, pieces, breaks)
 
     with Live(console=console, get_renderable=frame, refresh_per_second=12, redirect_stdout=False):
         yield on_step
