@@ -16,9 +16,10 @@ MASK = 7
 
 
 def scripted(table, rows=1, **options):
-    """The history [steps, rows, length] of a decode whose logits are `table`."""
+    """The history [steps, rows, length] of a decode whose logits are `table`. Row i predicts the token after it."""
     options = {"max_new_tokens": len(table), "steps": len(table), "mask_token_id": MASK, **HISTORY, **options}
-    return torch.stack(diffusion_generate(Scripted(table), torch.zeros(rows, 0).long(), **options).history).cpu()
+    model = Scripted(torch.cat([table, table[:1] * math.nan]))
+    return torch.stack(diffusion_generate(model, torch.zeros(rows, 1).long(), **options).history).cpu()[..., 1:]
 
 
 @pytest.mark.parametrize(("length", "steps", "counts"), [(32, 8, [3, 4, 4, 4, 4, 4, 4, 5]), (5, 5, [0, 1, 1, 1, 2])])

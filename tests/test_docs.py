@@ -28,7 +28,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         if language == "sh":
             commands = [shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines()]
             for command in (each for each in commands if each and each[0].endswith("dlmfast")):
-                assert main([*command[1:], *["--limit", "2"] * (command[1] == "eval")]) == 0, command
+                assert main(command[1:]) == 0, command
                 ran += 1
         else:
             after = "\n".join(line[1:] for line in code.splitlines() if not line.startswith("-"))

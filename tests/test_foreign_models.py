@@ -103,7 +103,9 @@ def test_a_peft_wrapper_works_with_its_adapter(name, make):
     assert adapted[0] != tokens(tiny(name))
 
 
-def test_dreams_shift_survives_torchs_wrappers():
+def test_dreams_shift_and_caches_survive_torchs_wrappers():
+    model = tiny("dream-tiny")
+    assert tokens(torch.nn.DataParallel(model), cache="dual") == tokens(model, cache="dual")
     assert tokens(torch.nn.DataParallel(OfficialDream())) == tokens(tiny("dream-tiny"))
 
 

@@ -18,7 +18,7 @@ from ..text import printable
 
 # Command: (module, summary).
 COMMANDS = {
-    "demo": ("demo", "watch the bundled model solve a Sudoku, then compare four policies on it"),
+    "demo": ("demo", "watch a model solve a Sudoku, then compare four policies"),
     "generate": ("generate", "generate text, or fill in masks"),
     "eval": ("evaluate", "measure accuracy, SRR and TPS on a task"),
     "grade": ("grade", "grade stored outputs, without a model"),

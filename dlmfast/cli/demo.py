@@ -1,4 +1,4 @@
-"""`dlmfast demo`: the first run. It needs no download."""
+"""`dlmfast demo`: the first run. With the bundled model it needs no download."""
 
 from __future__ import annotations
 
@@ -8,56 +8,65 @@ import time
 from typing import Any
 
 from .. import bundled, text
+from .._checks import integer
 from . import options
 
 POLICIES = ("topk", "threshold", "factor", "dico")
-PUZZLES = 100
-SECONDS_A_FRAME = 0.3
+# For a model other than the bundled one: room for the grid and a sentence round it.
+GEN_LENGTH = 64
+REPLAY_SECONDS = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="cpu", help="default: cpu, as a GPU would first compile its kernels")
+    parser.add_argument("--limit", type=int, default=100, metavar="N", help="Sudokus for each policy (default: 100)")
+    options.add_model_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from ..evaluation import evaluate
-    from ..loading import load
 
-    options.quiet_transformers()
-    loaded = load(bundled.FOLDER, arguments.device)
-    size = sum(weight.numel() for weight in loaded[0].parameters())
-    print(f"A masked diffusion model of {size / 1e6:.2f}M parameters solves this Sudoku (0 is a blank):\n")
+    limit = integer("--limit", arguments.limit, least=1)
+    if arguments.model is None and arguments.device == "auto":
+        arguments.device = "cpu"  # a GPU would spend longer compiling its kernels than this model needs in all
+    model, tokenizer = options.load_model(arguments)
+    length = bundled.SUDOKU_LENGTH if arguments.model is None else GEN_LENGTH
+    size = sum(weight.numel() for weight in model.parameters())
+    print(f"A masked diffusion model of {size:,} parameters is given this Sudoku (0 is a blank):\n")
     print(bundled.as_rows(bundled.EXAMPLE), end="\n\n", flush=True)
-    _solve(*loaded)
+    _solve(model, tokenizer, length)
 
-    print(f"\nFour policies on {PUZZLES} generated Sudokus, measured now on {loaded[0].device}:\n")
+    print(f"\nFour policies on {limit} generated Sudokus, measured now on {model.device}:\n")
     print(f"{'policy':<12}{'accuracy':>10}{'SRR':>8}{'TPS':>9}")
     for policy in POLICIES:
-        summary = evaluate("sudoku", loaded, policy=policy, limit=PUZZLES, batch_size=25)
+        summary = evaluate("sudoku", (model, tokenizer), policy=policy, limit=limit, gen_length=length, batch_size=16)
         print(f"{policy:<12}{summary['accuracy']:9.1f}%{summary['srr']:8.2f}{summary['tps']:9.0f}", flush=True)
-    print("\nSRR is positions per forward pass, TPS positions per second. A model this small says nothing of 8B ones.")
+    print("\nSRR is positions per forward pass, and TPS positions per second.")
+    if arguments.model is None:
+        print("A model this small says nothing of 8B ones; --model runs the same on another.")
     return 0
 
 
-def _solve(model: Any, tokenizer: Any) -> None:
+def _solve(model: Any, tokenizer: Any, length: int) -> None:
     from rich.console import Console
 
     from ..decoding.api import decode
     from ..decoding.result import Step
+    from ..models.traits import describe
     from ..views import live
     from ..views.pieces import Pieces
 
     steps: list[Step] = []
-    prompt, ends = text.encode(tokenizer, bundled.sudoku_prompt(bundled.EXAMPLE)), [tokenizer.eos_token_id]
-    result = decode(model, prompt, bundled.SUDOKU_LENGTH, policy="dico", on_step=steps.append)
-    print(f"DiCo took {len(steps)} forward passes and {result.seconds * 1e3:.0f} ms", end="")
+    traits, prompt = describe(model, model.device), text.encode(tokenizer, bundled.sudoku_prompt(bundled.EXAMPLE))
+    result = decode(model, prompt, length, policy="dico", on_step=steps.append)
+    tokens = result.tokens[0].tolist()
+    print(f"DiCo took {len(steps)} forward passes and {result.seconds * 1e3:,.0f} ms", end="")
     if not sys.stdout.isatty():
-        print(f":\n\n{text.to_text(tokenizer, text.before_end(result.tokens[0].tolist(), ends))}")
+        print(f":\n\n{text.printable(text.to_text(tokenizer, text.before_end(tokens, traits.end_ids)))}")
         return
-    print(". Slowed down:\n")
-    pieces = Pieces(tokenizer, tokenizer.mask_token_id, ends)
-    breaks = [position for position, token in enumerate(result.tokens[0].tolist()) if pieces[token] == "\n"]
+    print(". Replayed:\n")
+    pieces = Pieces(tokenizer, traits.mask_id or 0, traits.end_ids)
+    breaks = [position for position, token in enumerate(tokens) if pieces[token] == "\n"]
     with live.watch(Console(), pieces, breaks) as show:
         for step in steps:
             show(step)
-            time.sleep(SECONDS_A_FRAME)
+            time.sleep(REPLAY_SECONDS / len(steps))

@@ -113,6 +113,7 @@ def diffusion_generate(model: Any, inputs: Any = None, generation_config: Any = 
         model,
         prompts,
         mask_id=options["mask_token_id"],
+        default_model_type="Dream",  # upstream shifts the logits of whatever model it is called on
         backend=options["backend"],
         seed=options["seed"],
         graphs=False if hooked else options["graphs"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,9 +46,11 @@ class Decoder:
         batch_size: int | None = None,
         graphs: bool | None = None,
         default_mask_id: int | None = None,
+        default_model_type: str | None = None,
     ) -> None:
         self.prompts = prompts
-        self.traits = traits = describe(model, prompts.device)
+        traits = describe(model, prompts.device)
+        self.traits = traits = dataclasses.replace(traits, model_type=traits.model_type or default_model_type)
         check_ids("the prompt", prompts.rows(), traits.vocab)
         mask_id = next((each for each in (mask_id, traits.mask_id, default_mask_id) if each is not None), None)
         if mask_id is None:
@@ -154,8 +157,10 @@ class Decoder:
 
 def _borrow(model: Any, cache: str) -> Transformer:
     """An official object's own cache API differs by class, or is missing, so our forward runs on its modules."""
+    if isinstance(model := unwrap(model), Transformer):
+        return model
     try:
-        weights = Borrowed(unwrap(model))
+        weights = Borrowed(model)
     except ValueError as error:
         raise ValueError(f"this model cannot have a cache, so cache={cache!r} is refused: {error}") from None
     return Transformer(weights.config, weights)
