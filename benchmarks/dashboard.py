@@ -126,7 +126,7 @@ def machine_section(name: str, run: dict[str, Any], folder: Path | None) -> Iter
         yield side_by_side(record)
     if sweep := select(records, case="by vocabulary"):
         yield f"### `score` against the vocabulary's size, {sweep[0]['rows']} rows, {sweep[0]['dtype']}\n"
-        yield "A slope under 1 means that a fixed cost a call still shows at the small end.\n"
+        yield "A slope under 1 shows a fixed cost at the small end; one over 1, logits that outgrow a cache.\n"
         yield plots.image(plots.vocabulary, sweep, folder, f"{name}-vocabulary.png", "Time against vocabulary size")
     if sweep := select(records, case="by rows"):
         yield f"### `score` and the `factor` decision against rows, vocabulary {sweep[0]['vocab']}, ms\n"

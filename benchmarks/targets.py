@@ -67,7 +67,7 @@ FP32, BF16 = cpu("score", "headline", dtype="float32"), cpu("score", "headline",
 AT_THE_CEILING = "Memory bandwidth: see the plain read in the same table, which no kernel can beat."
 MKL = (
     "On Intel, MKL is faster with the weights packed once for each row count, which is several copies of them. "
-    "The model keeps one, for oneDNN. Nearly all of its other time is attention."
+    "The model keeps one, for oneDNN. Most of its other time is attention."
 )
 PATHS = {"with one copy of the weights": ("F.linear", "oneDNN"), "on any path": ("F.linear", "oneDNN", "MKL")}
 
@@ -107,7 +107,7 @@ TARGETS = [
             over_products(*paths),
             "<=",
             1.25,
-            limit=MKL if "MKL" in paths else "Nearly all of the other time is attention.",
+            limit=MKL if "MKL" in paths else "Most of the other time is attention.",
         )
         for which, paths in PATHS.items()
         for case in ("no cache", "dual cache")
@@ -118,6 +118,7 @@ TARGETS = [
         ratio("baseline", "dlmfast"),
         ">=",
         1.3,
+        limit="The encoder is transformers' own, and is most of a pass.",
     ),
     Target("Memory for a step's logits and decision", cpu("memory", "logits"), value("dlmfast", 1e-6), "<=", 20, " MB"),
     Target("Peak memory with ten times the prompt", cpu("memory", "prompt"), ratio("long", "short"), "<=", 10),
