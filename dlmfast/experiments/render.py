@@ -38,12 +38,12 @@ _PREAMBLE = r"""\documentclass{article}
 \begin{document}"""
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2026; background: #fff; margin: 2rem auto; padding: 0 1rem;
-  max-width: 68rem; }
+  max-width: 98rem; }
 h2 { margin-top: 2.5rem; border-bottom: 2px solid; }
-p { color: #4a5360; }
+p { color: #4a5360; max-width: 60rem; }
 div { overflow-x: auto; margin: 1rem 0; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .2rem .7rem; text-align: right; white-space: nowrap; }
+th, td { padding: .2rem .5rem; text-align: right; white-space: nowrap; }
 .text { text-align: left; white-space: normal; }
 th { border-bottom: 1px solid #8a93a0; }
 th[colspan] { text-align: center; border-left: .7rem solid #fff; }
