@@ -49,8 +49,9 @@ def load_masked_lm(
 
 def can_narrow(model: Any) -> bool:
     # A wrapper, a subclass or a patched `forward` may do anything with the hidden states.
+    patched = isinstance(model, nn.Module) and any("forward" in vars(module) for module in model.modules())
     stock = type(model).__module__.startswith("transformers.models.") and type(model).__name__.endswith("ForMaskedLM")
-    return stock and model.config.model_type in WELL_BEHAVED and "forward" not in vars(model)
+    return stock and model.config.model_type in WELL_BEHAVED and not patched
 
 
 def narrowed(model: Any, index: torch.Tensor) -> nn.Module:
@@ -66,8 +67,14 @@ def narrowed(model: Any, index: torch.Tensor) -> nn.Module:
         output["last_hidden_state"] = hidden
         return output
 
-    view, encoder = copy.copy(model), copy.copy(model.base_model)
-    encoder._forward_hooks = OrderedDict(encoder._forward_hooks)
-    encoder.register_forward_hook(narrow)
-    view._modules = {**model._modules, model.base_model_prefix: encoder}
+    # After the last attention, all that is left treats each position alone. Where we know its place, we cut there.
+    path, layers = [model.base_model_prefix], getattr(getattr(model.base_model, "encoder", None), "layer", None)
+    if layers and not getattr(model.config, "chunk_size_feed_forward", 0):
+        path += ["encoder", "layer", str(len(layers) - 1), "attention"]
+    view = module = copy.copy(model)
+    for name in path:
+        module._modules = {**module._modules, name: copy.copy(module._modules[name])}
+        module = module._modules[name]
+    module._forward_hooks = OrderedDict(module._forward_hooks)
+    module.register_forward_hook(narrow)
     return view
