@@ -63,7 +63,10 @@ GAINS = {
         "early stop": ("+ early stop, for an answer that ends in its first block", "dlmfast"),
         "prefix cache": ("dlmfast, prefix cache instead", None),
     },
-    "masked LM": {"baseline": ("baseline", None), "dlmfast": ("**dlmfast**: narrow head, fused decision", "baseline")},
+    "masked LM": {
+        "baseline": ("baseline", None),
+        "dlmfast": ("**dlmfast**: narrow head and last MLP, fused decision", "baseline"),
+    },
 }
 
 

@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import hypothesis
 import pytest
@@ -13,16 +12,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, database=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "kernels: runs the Triton kernels, on the GPU if there is one")
-
-
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-
-
-@pytest.fixture(scope="session")
-def checkpoints():
-    return Path(__file__).parent / "data" / "checkpoints"
