@@ -23,6 +23,8 @@ from .common import (
 # this many programs. It also bounds the [positions, splits] tile that the second launch merges.
 PROGRAMS = 1024
 MAX_SPLITS = 32
+# Three programs fit a multiprocessor. Left to itself, the assembler spills on sm_89 to fit a fourth.
+REGISTERS = 80
 # Per slice: the best logit and its id; then, over the other logits x, their maximum `peak`, the sum of
 # exp(x - peak), and the sum of (x - peak) * exp(x - peak). Measured from the runner-up, the mass outside the top
 # token can neither vanish beside 1 nor underflow.
@@ -101,6 +103,6 @@ def scan(job: Job) -> torch.Tensor:
     partial = torch.empty((positions, FIELDS.value, splits), dtype=torch.float32, device=job.logits.device)
     with launching(partial.device):
         scan_kernel[positions, splits](
-            partial, **job_arguments(job), tiles=tiles, splits=splits, TILE=tile, **options_for(tile)
+            partial, **job_arguments(job), tiles=tiles, splits=splits, TILE=tile, maxnreg=REGISTERS, **options_for(tile)
         )
     return partial
