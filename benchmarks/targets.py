@@ -64,7 +64,10 @@ def gpu(group: str, case: str, **facts: Any) -> dict[str, Any]:
 
 
 FP32, BF16 = cpu("score", "headline", dtype="float32"), cpu("score", "headline", dtype="bfloat16")
-AT_THE_CEILING = "Memory bandwidth: see the plain read in the same table, which no kernel can beat."
+AT_THE_CEILING = (
+    "Memory bandwidth: see the plain read, which no kernel can beat. The ratio also moves with torch's own time, which "
+    "is half as long again in a fresh process, where its softmax gets new pages for each call."
+)
 MKL = (
     "On Intel, MKL is faster with the weights packed once for each row count, which is several copies of them. "
     "The model keeps one, for oneDNN. Most of its other time is attention."
