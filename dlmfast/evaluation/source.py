@@ -58,7 +58,9 @@ class Source:
             model = self.get()[0]
             digest.update(type(model).__name__.encode())
             for tensor in model.parameters() if hasattr(model, "parameters") else ():
-                digest.update(repr((tensor.dtype, tensor.shape, tensor.flatten()[:16].tolist())).encode())
+                # A weight that is packed for oneDNN cannot be sliced. For any other, to_dense does nothing.
+                first = tensor.to_dense().flatten()[:16].tolist()
+                digest.update(repr((tensor.dtype, tensor.shape, first)).encode())
         elif Path(self.location).is_dir():
             for path in sorted(Path(self.location).iterdir()):
                 if path.suffix in (".json", ".safetensors", ".bin", ".jinja") and path.is_file():
