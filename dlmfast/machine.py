@@ -1,4 +1,4 @@
-"""The hardware and the versions, for `dlmfast doctor` and for stored benchmarks."""
+"""The hardware and the versions, for `dlmfast doctor` and for stored results."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def hardware() -> dict[str, Any]:
     except backends.Unavailable:
         simd = None
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    return {"cpu": _processor(), "cores": os.cpu_count(), "simd": simd, "gpu": ", ".join(gpus) or None}
+    return {"cpu": processor_name(), "cores": os.cpu_count(), "simd": simd, "gpu": ", ".join(gpus) or None}
 
 
 def versions() -> dict[str, str | None]:
@@ -33,7 +33,7 @@ def versions() -> dict[str, str | None]:
     return found
 
 
-def _processor() -> str:
+def processor_name() -> str:
     info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.processor() or platform.machine()
+    found = re.search(r"(?m)^model name\s*: (.+)", info.read_text(errors="replace")) if info.exists() else None
+    return found[1].strip() if found else platform.processor() or platform.machine()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import machine
+from .._files import write_whole
 
 FORMAT, VERSION = "dlmfast-benchmarks", 1
 
@@ -33,9 +34,7 @@ class Store:
         # One record a line, so that a diff shows which changed.
         header = json.dumps({**self.content, "records": None}, indent=1).removesuffix("null\n}")
         lines = ",\n".join(map(json.dumps, self.content["records"]))
-        draft = self.path.with_name(f".{self.path.name}.part")
-        draft.write_text(f"{header}[\n{lines}\n]}}\n")
-        os.replace(draft, self.path)
+        write_whole(self.path, [f"{header}[\n{lines}\n]}}\n".encode()])
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from typing import Any
 import filelock
 import numpy as np
 
+from .._files import write_whole
 from .metrics import Totals
 
 FORMAT_VERSION = 1
@@ -66,18 +67,10 @@ def _sample(line: bytes) -> dict[str, Any] | None:
 
 
 def replace_file(path: Path, chunks: Iterable[bytes]) -> None:
-    """Leaves the old file or the new one, and never a part of either."""
-    draft = path.with_name(f".{path.name}.part")
     try:
-        with draft.open("wb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
+        write_whole(path, chunks)
     except OSError as error:
         raise _cannot_write(path, error) from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _cannot_write(path: Path, error: OSError) -> OSError:

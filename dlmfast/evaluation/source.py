@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import platform
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -71,9 +69,3 @@ class Source:
         else:
             return f"{self.location}@{self.revision}" if self.revision else self.location
         return digest.hexdigest()[:16]
-
-
-def processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"(?m)^model name\s*: (.+)", info.read_text(errors="replace")) if info.exists() else None
-    return found[1].strip() if found else platform.processor() or platform.machine()

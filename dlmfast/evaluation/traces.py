@@ -16,12 +16,12 @@ from ..decoding.decoder import Decoder
 from ..decoding.prompts import read_prompts
 from ..decoding.row import Row
 from ..decoding.sampling import Sampling
+from ..machine import processor_name
 from ..models.traits import describe, unwrap
 from ..models.transformer import Transformer
 from .flops import read_shape
 from .plan import Plan
 from .samples import Trace
-from .source import processor_name
 from .tasks.base import cut
 
 WARMUP_PASSES = 2

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .._files import write_whole
 from ..text import printable
 from .pieces import Pieces
 
@@ -54,6 +54,4 @@ def write_page(path: Path, model: str, prompt: str, runs: list[dict[str, Any]]) 
     # With no "<" in it, no text can close the script element. The page only ever sets textContent.
     embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     page = resources.files(__package__).joinpath("trace.html").read_text("utf-8").replace("__DATA__", embedded)
-    draft = path.with_name(f".{path.name}.part")
-    draft.write_text(page, "utf-8")
-    os.replace(draft, path)
+    write_whole(path, [page.encode()])
