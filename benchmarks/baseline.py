@@ -12,7 +12,7 @@ class PlainModel:
     def __init__(self, weights):
         self.arch, self.device = weights.arch, weights.device
         self.tensors = {name: weights.tensor(name) for name in weights.shapes}
-        size = self.arch.head_size
+        size = self.arch.head_dim
         frequencies = 1 / self.arch.rope_theta ** (torch.arange(0, size, 2, device=self.device).float() / size)
         angles = torch.outer(torch.arange(4096, device=self.device).float(), frequencies).repeat(1, 2)
         self.cos, self.sin = angles.cos(), angles.sin()
@@ -23,7 +23,7 @@ class PlainModel:
         for layer in range(self.arch.layers):
             normed = self.norm(x, "attention_norm", layer)
             q, k, v = (
-                self.linear(normed, role, layer).unflatten(-1, (-1, self.arch.head_size)).transpose(1, 2)
+                self.linear(normed, role, layer).unflatten(-1, (-1, self.arch.head_dim)).transpose(1, 2)
                 for role in ("query", "key", "value")
             )
             if cache is not None and layer == len(cache):

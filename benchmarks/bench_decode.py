@@ -10,8 +10,8 @@ import torch
 from baseline import PlainModel, plain_decode
 
 import dlmfast
+from dlmfast.bench.comparison import Comparison
 from dlmfast.bench.kernels import decision_race
-from dlmfast.bench.race import Race
 from dlmfast.models.linear import Linear
 from dlmfast.models.synthetic import DREAM_7B, LLADA_8B, RandomWeights, dream_config, llada_config, random_model
 
@@ -95,7 +95,7 @@ def race_decodes(run_race, case, label, contenders, extra=None, rounds=2):
     """In fp32, all `contenders` must give the same tokens."""
     answers, device = {}, case.prompts.device
     keeping = {name: lambda name=name, run=run: answers.update({name: run()}) for name, run in contenders.items()}
-    race = Race("decode", {"case": label, **case.facts}, keeping | (extra or {}), device, rounds)
+    race = Comparison("decode", {"case": label, **case.facts}, keeping | (extra or {}), device, rounds)
     # On a CPU there is nothing to compile, and the best of the rounds leaves out the cold one.
     run_race(race, warm_up=device.type == "cuda")
     if case.facts["dtype"] == "float32":
@@ -106,7 +106,7 @@ def race_decodes(run_race, case, label, contenders, extra=None, rounds=2):
 def test_cost_of_each_step(benchmark, keep, case, device, cache):
     stamps = []
     decode = ours(case, cache=cache, on_step=lambda _: stamps.append(time.perf_counter()))
-    race = Race("steps", {}, {"dlmfast": lambda: (stamps.append(time.perf_counter()), decode())}, device)
+    race = Comparison("steps", {}, {"dlmfast": lambda: (stamps.append(time.perf_counter()), decode())}, device)
     if device.type == "cuda":
         race.laps(["dlmfast"])
     benchmark.pedantic(lambda: race.laps(["dlmfast"]), rounds=1)
@@ -119,7 +119,9 @@ def test_cost_of_each_step(benchmark, keep, case, device, cache):
 
 def test_batch(run_race, case, device):
     contenders = {"dlmfast": ours(case, cache="dual"), "batch 8": ours(case, cache="dual", rows=8)}
-    race = Race("decode", {"case": "batch", **case.facts}, contenders, device, rounds=2 if device.type == "cuda" else 1)
+    race = Comparison(
+        "decode", {"case": "batch", **case.facts}, contenders, device, rounds=2 if device.type == "cuda" else 1
+    )
     run_race(race, warm_up=device.type == "cuda")
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import dlmfast
-from dlmfast import bundled, text
+from dlmfast import bundled
 from dlmfast.evaluation import evaluate
+from dlmfast.utils import text
 
 TINY = Path(__file__).parents[1] / "tests" / "data" / "checkpoints" / "llada-tiny"
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from dlmfast.bench.comparison import Comparison
 from dlmfast.bench.kernels import decision_race, score_race
-from dlmfast.bench.race import Race
 from dlmfast.policies import BUILT_IN
 
 LLADA_VOCAB = 126464
@@ -47,7 +47,7 @@ def test_two_threads(run_race, device, sized):
 
     contenders = {name: one.contenders[name] for name in ("dlmfast", "read")}
     contenders |= {f"{name}, two threads": on_two(name) for name in contenders}
-    run_race(Race("threads", one.facts, contenders, device, rounds=25))
+    run_race(Comparison("threads", one.facts, contenders, device, rounds=25))
 
 
 @pytest.mark.parametrize("vocab", VOCABS)

@@ -9,13 +9,13 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from . import compat, evaluation
+    from .backends.ops import score, unmask
     from .compat.llada import generate
-    from .decoding.api import decode, infill
-    from .decoding.result import Result, Step
-    from .loading import convert, load
-    from .ops import score, unmask
+    from .engine.api import decode, infill
+    from .engine.result import Result, Step
+    from .loading.api import convert, load
     from .policies.base import Policy, RowState
-    from .scores import Scores
+    from .scoring.scores import Scores
 
 __all__ = [
     "Policy",
@@ -37,17 +37,17 @@ __all__ = [
 # Imported on first use, so that `dlmfast --help` does not wait for torch.
 _HOMES = {
     "Policy": "policies.base",
-    "Result": "decoding.result",
+    "Result": "engine.result",
     "RowState": "policies.base",
-    "Scores": "scores",
-    "Step": "decoding.result",
-    "convert": "loading",
-    "decode": "decoding.api",
+    "Scores": "scoring.scores",
+    "Step": "engine.result",
+    "convert": "loading.api",
+    "decode": "engine.api",
     "generate": "compat.llada",
-    "infill": "decoding.api",
-    "load": "loading",
-    "score": "ops",
-    "unmask": "ops",
+    "infill": "engine.api",
+    "load": "loading.api",
+    "score": "backends.ops",
+    "unmask": "backends.ops",
 }
 
 

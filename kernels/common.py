@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..backends.base import Job
+from ..scoring.buffers import SamplerInput
 
 NEG_INF = tl.constexpr(float("-inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # the lowest finite fp32
@@ -36,8 +36,8 @@ def source_of(
     position: tl.tensor,
     source_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
-    tokens_row_stride: int,
-    tokens_stride: int,
+    tokens_row_stride: tl.tensor,
+    tokens_stride: tl.tensor,
     block: int,
     mask_id: int,
 ) -> tl.tensor:
@@ -79,7 +79,7 @@ INTERPRETED = not isinstance(below, triton.runtime.JITFunction)
 UNSPECIALISED = ["block", "mask_id", "tokens_row_stride", "tokens_stride"]
 
 
-def job_arguments(job: Job) -> dict[str, Any]:
+def job_arguments(job: SamplerInput) -> dict[str, Any]:
     """The arguments through which every decision kernel finds its logits."""
     tokens_strides = (0, 0) if job.tokens is None else job.tokens.stride()
     return {

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import scores
-from ..backends.base import Job
 from ..policies import rules
+from ..scoring import scores
+from ..scoring.buffers import SamplerInput, SamplerOutput
 from .common import NEG_INF, NO_INDEX, UNSPECIALISED, below, job_arguments, launching, options_for, source_of
 from .scan import FIELDS
 
@@ -126,10 +126,10 @@ def decide_kernel(
     source_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     banned_ptr: tl.tensor,
-    row_stride: int,
-    position_stride: int,
-    tokens_row_stride: int,
-    tokens_stride: int,
+    row_stride: tl.tensor,
+    position_stride: tl.tensor,
+    tokens_row_stride: tl.tensor,
+    tokens_stride: tl.tensor,
     block: int,
     vocab: int,
     mask_id: int,
@@ -195,9 +195,9 @@ def decide_kernel(
 
 
 def decide(
-    job: Job, partial: torch.Tensor, given: torch.Tensor | None, rule: rules.Rule | None, sheet: scores.Sheet
+    job: SamplerInput, partial: torch.Tensor, given: torch.Tensor | None, rule: rules.Rule | None, output: SamplerOutput
 ) -> None:
-    """Fills `sheet` from what `scan` returned for the job."""
+    """Fills `output` from what `scan` returned for the job."""
     rows, block = job.shape
     splits = partial.shape[2]
     # A rule needs the whole block in one program; scores alone can be spread over many.
@@ -206,9 +206,9 @@ def decide(
         decide_kernel[(rows * triton.cdiv(block, width),)](
             partial,
             given,
-            sheet.token,
-            sheet.values,
-            sheet.picked,
+            output.token,
+            output.values,
+            output.picked,
             **job_arguments(job),
             splits=splits,
             plane=rows * block,

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..backends.base import Job
+from ..scoring.buffers import SamplerInput
 from .common import (
     FLOOR,
     LOWEST,
@@ -49,10 +49,10 @@ def draw_kernel(
     source_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     banned_ptr: tl.tensor,
-    row_stride: int,
-    position_stride: int,
-    tokens_row_stride: int,
-    tokens_stride: int,
+    row_stride: tl.tensor,
+    position_stride: tl.tensor,
+    tokens_row_stride: tl.tensor,
+    tokens_stride: tl.tensor,
     block: int,
     vocab: int,
     mask_id: int,
@@ -85,7 +85,7 @@ def draw_kernel(
         tl.store(drawn_ptr + index, chosen * TILE + offset)
 
 
-def draw(job: Job) -> torch.Tensor:
+def draw(job: SamplerInput) -> torch.Tensor:
     """Returns int64 [rows, block], written for masked positions only."""
     vocab = job.logits.shape[2]
     tile = min(2048, tile_for(vocab))  # a float64 running sum over 4096 lanes would crowd the registers

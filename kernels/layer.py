@@ -1,192 +1,189 @@
-"""The three fused operations of a transformer layer. dlmfast/models/layer_ops.py is their reference.
+"""RMSNorm, SwiGLU and int8 quantisation. dlmfast/backends/layer_reference.py is their reference.
 
 Each rounds to the model's dtype wherever the official models do, so that fusing does not move bf16 results.
 """
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from .common import launching, options_for
+from .common import NEG_INF, launching
+from .primitives import await_inputs, load, overlap_options, rounded, store
 
 # Elements a program handles; narrow models get several tokens in one program.
 TILE = 2048
+ROTATION = tl.constexpr(64)
+
+Quantized = tuple[torch.Tensor, torch.Tensor]
 
 
 @triton.jit
-def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """fp32 `x` rounded to the nearest value of `dtype`, as fp32."""
-    if dtype == tl.bfloat16:
-        # By hand, because the interpreter's own conversion truncates.
-        bits = x.to(tl.uint32, bitcast=True)
-        nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
-        result = tl.where(x == x, nearest, x)
-    else:
-        result = x.to(dtype).to(tl.float32)
-    return result
+def rotate(x: tl.tensor, TOKENS: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """The Hadamard rotation of each 64 lanes, by the reference's additions in the reference's order."""
+    for stage in tl.static_range(6):
+        pairs = tl.reshape(x, (TOKENS * LANES >> (stage + 1), 2, 1 << stage))
+        is_low = tl.arange(0, 2)[None, :, None] == 0
+        sums = tl.sum(pairs, axis=1, keep_dims=True)
+        differences = tl.sum(tl.where(is_low, pairs, -pairs), axis=1, keep_dims=True)
+        x = tl.reshape(tl.where(is_low, sums, differences), (TOKENS, LANES))
+    return x * 0.125
 
 
 @triton.jit
-def load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(pointer, mask=mask, other=0.0).to(tl.float32)
+def largest_size(x: tl.tensor) -> tl.tensor:
+    """Each row's largest magnitude. A NaN counts as infinite, since a maximum would drop it."""
+    return tl.max(tl.where(x == x, tl.abs(x), -NEG_INF), axis=1, keep_dims=True)
 
 
 @triton.jit
-def store(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(pointer, rounded(x, pointer.dtype.element_ty).to(pointer.dtype.element_ty), mask=mask)
+def to_int8(rotated: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The values and their row's scale."""
+    limit = tl.full(peak.shape, 127.0, tl.float32)
+    scaled = rotated * tl.div_rn(limit, tl.maximum(peak, 1e-30))
+    # Adding 1.5 * 2^23 rounds to even, and leaves the integer in the low bits. The clamp keeps the compiler from
+    # fusing that addition with the product, which would round otherwise than the reference.
+    values = (tl.minimum(scaled, 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    return values, tl.where(peak < -NEG_INF, tl.div_rn(peak, limit), float("nan"))
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def add_norm_kernel(
     out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     update_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     tokens: int,
     eps: float,
     WIDTH: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     TOKENS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    """Adds if there is an update, normalises if there is a weight, and quantises if there are scales."""
+    dtype: tl.constexpr = residual_ptr.dtype.element_ty
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     lane = tl.arange(0, LANES)[None, :]
     at, inside = token * WIDTH + lane, (token < tokens) & (lane < WIDTH)
+    if weight_ptr is not None:
+        weight = load(weight_ptr + lane, lane < WIDTH)
+    await_inputs(OVERLAP)
     x = load(residual_ptr + at, inside)
     if update_ptr is not None:
-        x = rounded(x + load(update_ptr + at, inside), out_ptr.dtype.element_ty)
+        x = rounded(x + load(update_ptr + at, inside), dtype)
         store(residual_ptr + at, x, inside)
-    scale = tl.rsqrt(tl.sum(x * x, axis=1) / WIDTH + eps)[:, None]
-    store(out_ptr + at, rounded(x * scale, out_ptr.dtype.element_ty) * load(weight_ptr + lane, lane < WIDTH), inside)
+    if weight_ptr is not None:
+        x = rounded(x * tl.rsqrt(tl.sum(x * x, axis=1) / WIDTH + eps)[:, None], dtype) * weight
+    if scales_ptr is None:
+        store(out_ptr + at, x, inside)
+    else:
+        rotated = rotate(rounded(x, dtype), TOKENS, LANES)
+        values, scales = to_int8(rotated, largest_size(rotated))
+        tl.store(out_ptr + token * OUT_WIDTH + lane, values, mask=(token < tokens) & (lane < OUT_WIDTH))
+        tl.store(scales_ptr + token, scales, mask=token < tokens)
 
 
-def add_norm(residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float) -> torch.Tensor:
+def add_norm(
+    residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor | None, eps: float, int8: bool = False
+) -> Any:
     """`residual` must be contiguous."""
-    out = torch.empty_like(residual)
-    width = residual.shape[-1]
-    tokens, lanes = residual.numel() // width, triton.next_power_of_2(width)
+    tokens, width = residual.shape
+    out, scales = _empty_quantized(residual, width) if int8 else (torch.empty_like(residual), None)
+    lanes = triton.next_power_of_2(out.shape[1])
     per_program = max(1, TILE // lanes)
     with launching(out.device):
         add_norm_kernel[(triton.cdiv(tokens, per_program),)](
             out,
+            scales,
             residual,
             None if update is None else update.contiguous(),
             weight,
             tokens,
             eps,
             WIDTH=width,
+            OUT_WIDTH=out.shape[1],
             LANES=lanes,
             TOKENS=per_program,
-            **options_for(lanes * per_program),
+            num_warps=min(16, lanes * per_program // 512),
+            **overlap_options(out.device),
         )
-    return out
+    return (out, scales) if int8 else out
 
 
-@triton.jit(do_not_specialize=["tokens", "window", "capacity"])
-def rope_kernel(
-    queries_ptr: tl.tensor,
-    keys_ptr: tl.tensor,
-    values_ptr: tl.tensor,
-    packed_ptr: tl.tensor,
-    cos_ptr: tl.tensor,
-    sin_ptr: tl.tensor,
-    columns_ptr: tl.tensor,
-    tokens: int,
-    window: int,
-    capacity: int,
-    Q_HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    LANES: tl.constexpr,
-    HEADS: tl.constexpr,
-) -> None:
-    # A program takes HEADS consecutive heads of `packed`, be they queries, keys or values, of one token or several.
-    flat = tl.program_id(0).to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
-    token, head = flat // (Q_HEADS + 2 * KV_HEADS), flat % (Q_HEADS + 2 * KV_HEADS)
-    lane = tl.arange(0, LANES)[None, :]
-    inside = (token < tokens) & (lane < HALF)
-    low = load(packed_ptr + flat * (2 * HALF) + lane, inside)
-    high = load(packed_ptr + flat * (2 * HALF) + HALF + lane, inside)
-    cos, sin = load(cos_ptr + token * HALF + lane, inside), load(sin_ptr + token * HALF + lane, inside)
-    # The tables' dtype is the arithmetic's: fp32 for LLaDA, the model's for Dream.
-    new_low = rounded(low * cos, cos_ptr.dtype.element_ty) - rounded(high * sin, cos_ptr.dtype.element_ty)
-    new_high = rounded(high * cos, cos_ptr.dtype.element_ty) + rounded(low * sin, cos_ptr.dtype.element_ty)
-
-    row = (token.to(tl.int32) // window).to(tl.int64)  # 64-bit division is a slow subroutine
-    if Q_HEADS > 0:
-        at = ((row * Q_HEADS + head) * window + token - row * window) * (2 * HALF) + lane
-        store(queries_ptr + at, new_low, inside & (head < Q_HEADS))
-        store(queries_ptr + at + HALF, new_high, inside & (head < Q_HEADS))
-    if KV_HEADS > 0:
-        column = tl.load(columns_ptr + token, mask=token < tokens, other=0)
-        is_key, is_value = (head >= Q_HEADS) & (head < Q_HEADS + KV_HEADS), head >= Q_HEADS + KV_HEADS
-        kv_head = head - tl.where(is_value, Q_HEADS + KV_HEADS, Q_HEADS)
-        at = ((row * KV_HEADS + kv_head) * capacity + column) * (2 * HALF) + lane
-        store(keys_ptr + at, new_low, inside & is_key)
-        store(keys_ptr + at + HALF, new_high, inside & is_key)
-        store(values_ptr + at, low, inside & is_value)
-        store(values_ptr + at + HALF, high, inside & is_value)
-
-
-def rope(
-    packed: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
-    keys: torch.Tensor | None = None,
-    values: torch.Tensor | None = None,
-    columns: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """All but `packed` must be contiguous, and `columns` within the capacity."""
-    rows, window, half = cos.shape
-    heads = packed.shape[-1] // (2 * half)
-    kv_heads, capacity = (0, 0) if keys is None else keys.shape[1:3]
-    queries = packed.new_empty((rows, heads - 2 * kv_heads, window, 2 * half))
-    lanes = triton.next_power_of_2(half)
-    per_program = max(1, TILE // (2 * lanes))
-    with launching(packed.device):
-        rope_kernel[(triton.cdiv(rows * window * heads, per_program),)](
-            queries if queries.numel() else None,
-            keys,
-            values,
-            packed.contiguous(),
-            cos,
-            sin,
-            columns,
-            rows * window,
-            window,
-            capacity,
-            Q_HEADS=queries.shape[1],
-            KV_HEADS=kv_heads,
-            HALF=half,
-            LANES=lanes,
-            HEADS=per_program,
-            **options_for(TILE // 2),
-        )
-    return queries
+def quantize(x: torch.Tensor) -> Quantized:
+    return add_norm(x.contiguous(), None, None, 0.0, int8=True)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def swiglu_kernel(
     out_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
     packed_ptr: tl.tensor,
     tokens: int,
     WIDTH: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     TOKENS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    """With `peaks_ptr` it writes the rotated result in fp32, and each piece's largest magnitude."""
+    await_inputs(OVERLAP)
+    dtype: tl.constexpr = packed_ptr.dtype.element_ty
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     lane = tl.program_id(1) * LANES + tl.arange(0, LANES)[None, :]
     inside = (token < tokens) & (lane < WIDTH)
     gate = load(packed_ptr + token * (2 * WIDTH) + lane, inside)
     up = load(packed_ptr + token * (2 * WIDTH) + WIDTH + lane, inside)
-    store(out_ptr + token * WIDTH + lane, rounded(gate / (1.0 + tl.exp(-gate)), out_ptr.dtype.element_ty) * up, inside)
+    x = rounded(gate / (1.0 + tl.exp(-gate)), dtype) * up
+    if peaks_ptr is not None:
+        x = rotate(rounded(x, dtype), TOKENS, LANES)
+        tl.store(peaks_ptr + token * tl.num_programs(1) + tl.program_id(1), largest_size(x), mask=token < tokens)
+    store(out_ptr + token * OUT_WIDTH + lane, x, (token < tokens) & (lane < OUT_WIDTH))
 
 
-def swiglu(packed: torch.Tensor) -> torch.Tensor:
-    width = packed.shape[-1] // 2
-    out = packed.new_empty((*packed.shape[:-1], width))
-    tokens, lanes = out.numel() // width, min(TILE, triton.next_power_of_2(width))
+@triton.jit(do_not_specialize=["tokens"])
+def round_kernel(
+    out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    rotated_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    tokens: int,
+    PIECES: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    lane, piece = tl.program_id(1) * LANES + tl.arange(0, LANES)[None, :], tl.arange(0, PIECES)[None, :]
+    inside, pieces = (token < tokens) & (lane < OUT_WIDTH), tl.num_programs(1)
+    peaks = load(peaks_ptr + token * pieces + piece, (token < tokens) & (piece < pieces))
+    values, scales = to_int8(load(rotated_ptr + token * OUT_WIDTH + lane, inside), largest_size(peaks))
+    tl.store(out_ptr + token * OUT_WIDTH + lane, values, mask=inside)
+    tl.store(scales_ptr + token, scales, mask=(token < tokens) & (tl.program_id(1) == 0))
+
+
+def swiglu(packed: torch.Tensor, int8: bool = False) -> torch.Tensor | Quantized:
+    """A token's row is spread over several programs, so quantising it takes a second launch, once its peak is known."""
+    tokens, width = len(packed), packed.shape[1] // 2
+    out, scales = _empty_quantized(packed, width) if int8 else (packed.new_empty((tokens, width)), None)
+    lanes = min(TILE, triton.next_power_of_2(out.shape[1]))
+    grid = triton.cdiv(tokens, TILE // lanes), triton.cdiv(out.shape[1], lanes)
+    shared = {"OUT_WIDTH": out.shape[1], "LANES": lanes, "TOKENS": TILE // lanes, **overlap_options(out.device)}
     with launching(out.device):
-        swiglu_kernel[triton.cdiv(tokens, TILE // lanes), triton.cdiv(width, lanes)](
-            out, packed.contiguous(), tokens, WIDTH=width, LANES=lanes, TOKENS=TILE // lanes, **options_for(TILE)
-        )
-    return out
+        if scales is None:
+            swiglu_kernel[grid](out, None, packed.contiguous(), tokens, WIDTH=width, **shared)
+            return out
+        rotated, peaks = scales.new_empty(out.shape), scales.new_empty((tokens, grid[1]))
+        swiglu_kernel[grid](rotated, peaks, packed.contiguous(), tokens, WIDTH=width, **shared)
+        round_kernel[grid](out, scales, rotated, peaks, tokens, PIECES=triton.next_power_of_2(grid[1]), **shared)
+    return out, scales
+
+
+def _empty_quantized(like: torch.Tensor, width: int) -> Quantized:
+    values = like.new_empty((len(like), width + -width % ROTATION.value), dtype=torch.int8)
+    return values, like.new_empty(len(like), dtype=torch.float32)

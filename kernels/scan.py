@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..backends.base import Job
+from ..scoring.buffers import SamplerInput
 from .common import (
     NEG_INF,
     NO_INDEX,
@@ -38,10 +38,10 @@ def scan_kernel(
     source_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     banned_ptr: tl.tensor,
-    row_stride: int,
-    position_stride: int,
-    tokens_row_stride: int,
-    tokens_stride: int,
+    row_stride: tl.tensor,
+    position_stride: tl.tensor,
+    tokens_row_stride: tl.tensor,
+    tokens_stride: tl.tensor,
     block: int,
     vocab: int,
     mask_id: int,
@@ -93,7 +93,7 @@ def scan_kernel(
         tl.store(out_ptr + 4 * splits, tl.sum(moment))
 
 
-def scan(job: Job) -> torch.Tensor:
+def scan(job: SamplerInput) -> torch.Tensor:
     """Returns [positions, FIELDS, splits], written for masked positions only."""
     positions, vocab = job.shape[0] * job.shape[1], job.logits.shape[2]
     tile = tile_for(vocab)

@@ -15,10 +15,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from dlmfast.backends.base import Banned, Job
 from dlmfast.backends.gpu import TritonBackend
 from dlmfast.kernels import layer
 from dlmfast.policies import resolve
+from dlmfast.scoring.buffers import Banned, SamplerInput
 
 
 class AbsentGpu:
@@ -38,7 +38,7 @@ class AbsentGpu:
 def decisions():
     def job(dtype, rows, block, vocab=126464, **fields):
         logits = torch.empty(1, 1, vocab, dtype=dtype).expand(rows, block, vocab)
-        return Job(logits.as_strided(logits.shape, (0, 0, 1)), mask_id=1000, **fields)
+        return SamplerInput(logits.as_strided(logits.shape, (0, 0, 1)), mask_id=1000, **fields)
 
     def decide(job, policy=None):
         return lambda: TritonBackend().decide(job, policy and resolve(policy))

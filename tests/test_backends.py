@@ -29,9 +29,9 @@ def break_decide(monkeypatch, kind, fault):
     def broken(self, job, rule=None):
         if fault == "raises":
             raise RuntimeError("ptxas fell over")
-        sheet = decide(self, job, rule)
-        sheet.values[0] *= 1.001
-        return sheet
+        output = decide(self, job, rule)
+        output.values[0] *= 1.001
+        return output
 
     monkeypatch.setattr(kind, "decide", broken)
 

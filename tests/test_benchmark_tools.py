@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dlmfast.bench import store
-from dlmfast.bench.race import Race
+from dlmfast.bench.comparison import Comparison
 
 ROOT = Path(__file__).parent.parent
 
@@ -54,10 +54,10 @@ def test_a_rival_that_cannot_run_is_recorded_but_ours_must_run():
     def broken():
         raise RuntimeError("no memory")
 
-    record = Race("score", {}, {"dlmfast": int, "rival": broken}, torch.device("cpu"), rounds=1).run()
+    record = Comparison("score", {}, {"dlmfast": int, "rival": broken}, torch.device("cpu"), rounds=1).run()
     assert list(record["seconds"]) == ["dlmfast"] and record["failed"] == {"rival": "RuntimeError: no memory"}
     with pytest.raises(RuntimeError):
-        Race("score", {}, {"dlmfast": broken}, torch.device("cpu")).run()
+        Comparison("score", {}, {"dlmfast": broken}, torch.device("cpu")).run()
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import pytest
 from support import CHECKPOINTS, loaded
 
 import dlmfast
-from dlmfast import bundled, text
+from dlmfast import bundled
 from dlmfast.cli import COMMANDS, main
+from dlmfast.utils import text
 
 LLADA, DREAM = (str(CHECKPOINTS / name) for name in ("llada-tiny", "dream-tiny"))
 PUZZLE, SOLVED = "1034301221034320", "1234\n3412\n2143\n4321"

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from support import CHECKPOINTS, FAMILIES, loaded, sampler_cases, tiny
 
 import dlmfast
-from dlmfast import text
-from dlmfast.models.traits import describe
+from dlmfast.models.info import describe
+from dlmfast.utils import text
 
 SHARD = "model-00002-of-00003.safetensors"
 IDS = torch.tensor([[1, 2, 3]])
@@ -36,8 +36,8 @@ def edit_weights(folder, edit):
 @pytest.mark.parametrize(("name", "mask", "ends"), [("llada-tiny", 495, (494, 498)), ("dream-tiny", 504, (500, 502))])
 def test_ids_come_from_the_checkpoint(name, mask, ends):
     model, tokenizer = loaded(name)
-    traits = describe(model, model.device)
-    assert (traits.mask_id, traits.end_ids, tokenizer.mask_token_id) == (mask, ends, mask)
+    info = describe(model, model.device)
+    assert (info.mask_id, info.end_ids, tokenizer.mask_token_id) == (mask, ends, mask)
     assert tokenizer.padding_side == "left"
 
 

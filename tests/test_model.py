@@ -6,19 +6,20 @@ import pytest
 import torch
 from plain import Cached, Plain
 from safetensors.torch import load_file
-from support import BACKENDS, CHECKPOINTS, FAMILIES, device_of, interpreted, noise, random_prompts, tiny
+from support import BACKENDS, CHECKPOINTS, FAMILIES, interpreted, random_prompts, tiny
 
 import dlmfast
-from dlmfast.decoding.forward import Query
-from dlmfast.decoding.graphs import Workspace
-from dlmfast.decoding.own_forward import OwnForward
-from dlmfast.decoding.row import Row
-from dlmfast.models import layer_ops, linear
+from dlmfast.models import linear
+from dlmfast.models.forward_batch import ForwardBatch, Segment, pack
 from dlmfast.models.synthetic import dream_config, random_model
-from dlmfast.models.transformer import Window, layer_ops_for
 from dlmfast.policies import BUILT_IN
 
 OFFICIAL = load_file(CHECKPOINTS / "logits.safetensors")
+
+
+def forward_batch(model, segment, cache=None):
+    tensors = [torch.from_numpy(array).to(model.device) for array in pack([segment])]
+    return ForwardBatch(*tensors, (len(segment.tokens), len(segment.logit_offsets)), cache)
 
 
 def assert_official(actual, expected):
@@ -40,9 +41,9 @@ def test_logits_match_the_official_classes(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_logits_through_the_layer_kernels(name, dtype):
     model = copy.deepcopy(tiny(name, "triton")).to(dtype)
-    ids, expected = OFFICIAL[f"{name}.single.input_ids"].to(model.device), OFFICIAL[f"{name}.single.logits"]
-    window = Window(ids, torch.arange(ids.shape[1], device=model.device)[None])
-    fused, unfused = ((model.logits(window, ops).float().cpu() - expected).norm() for ops in ("triton", "torch"))
+    ids, expected = OFFICIAL[f"{name}.single.input_ids"][0].numpy(), OFFICIAL[f"{name}.single.logits"][0]
+    batch = forward_batch(model, Segment(ids, 0, len(ids), np.arange(len(ids))))
+    fused, unfused = ((model.logits(batch, ops).float().cpu() - expected).norm() for ops in ("triton", "torch"))
     assert fused <= max(1.5 * unfused, 1e-5 * expected.norm())
     assert fused <= max(20 * torch.finfo(dtype).eps, 1e-5) * expected.norm()
 
@@ -52,13 +53,11 @@ def test_logits_through_the_layer_kernels(name, dtype):
 def test_cached_logits_match_fast_dllm(backend, mode):
     model, (start, end) = tiny("llada-tiny", backend), OFFICIAL["llada-tiny.cache.block"].tolist()
     before, after = (OFFICIAL[f"llada-tiny.cache.{key}"][0].numpy() for key in ("fill_ids", "input_ids"))
-    row = Row(0, before, (start, len(before)), end - start, 495)
-    forward = OwnForward(model, backend, mode, Workspace(model.device, graphs=False), 1, len(before))
-    wanted = np.arange(start, len(before) if mode == "prefix" else end)
-    for tokens in (before, after):
-        plan = forward.plan([Query(row, tokens, wanted)], np.arange(len(wanted)))
-        logits = plan.run(*(torch.from_numpy(array).to(model.device) for array in plan.inputs))
-        row.opens_block = False
+    arch, stop = model.arch, len(before) if mode == "prefix" else end
+    cache = torch.full((arch.layers, 2, arch.kv_heads, 3 + len(before), arch.head_dim), torch.nan, device=model.device)
+    model.logits(forward_batch(model, Segment(before, 0, len(before), np.arange(1), 3), cache), backend)
+    cached = Segment(after[start:stop], start, len(after), np.arange(stop - start), 3)
+    logits = model.logits(forward_batch(model, cached, cache), backend)
     assert_official(logits, OFFICIAL[f"llada-tiny.cache.{mode}_logits"][0])
 
 
@@ -96,19 +95,6 @@ def test_only_masked_rows_reach_the_last_mlp_and_the_head():
     assert rows == {"kv": [58] * 4, "query": [4, 1, 4, 1], "mlp": [4, 1, 4, 1], "head": [4, 1, 4, 1]}
 
 
-def test_attention_gets_a_mask_only_when_something_is_padded(monkeypatch):
-    masks, attend = [], torch.nn.functional.scaled_dot_product_attention
-
-    def spy(*tensors, attn_mask):
-        masks.append(attn_mask is not None)
-        return attend(*tensors, attn_mask=attn_mask)
-
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
-    for prompts in (random_prompts(4, 4), random_prompts(4, 5)):
-        dlmfast.decode(tiny("dream-tiny"), prompts, 1)
-    assert masks == [False, False, True, True]
-
-
 def test_a_packed_model_copies_casts_and_saves(monkeypatch):
     config, ids = dream_config(64, 2, 4, 2, 96, 200), torch.tensor([[1, 2, 3, 4]])
     plain = random_model(config)
@@ -140,26 +126,3 @@ def test_fp32_stays_fp32_under_autocast():
 def test_bad_input_to_the_model(ids, mask, cause):
     with pytest.raises(ValueError, match=cause):
         tiny("llada-tiny")(torch.tensor(ids), mask)
-
-
-@pytest.mark.parametrize(
-    ("backend", "dtype"),
-    [("cpu", torch.float32)]
-    + [pytest.param("triton", each, marks=pytest.mark.kernels) for each in (torch.float32, torch.half, torch.bfloat16)],
-)
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 4, 16), (7, 1, 24), (32, 32, 128), (3, 0, 8), (0, 2, 8)])
-def test_layer_kernels(backend, dtype, heads, kv_heads, size):
-    layer = layer_ops_for(backend, device_of(backend), dtype)
-    assert layer is not layer_ops
-    outputs, width = [], (heads + 2 * kv_heads) * size
-    for ops, device in ((layer, device_of(backend)), (layer_ops, "cpu")):
-        packed, update, residual = noise(3, 2, 3, width).to(device, dtype)
-        cos, sin = noise(2, 2, 3, size // 2).to(device, dtype if kv_heads == 1 else torch.float32)
-        # A guard row on each side, and guard columns between those that are written.
-        cache = torch.full((2, 4, kv_heads, 6, size), 9.0, dtype=dtype, device=device)
-        targets = (*cache[:, 1:3], torch.tensor([[0, 1, 2], [5, 3, 1]], device=device)) if kv_heads else ()
-        results = [ops.rope(packed, cos, sin, *targets), cache, ops.swiglu(packed * 40)]
-        results += [ops.add_norm(residual, each, packed[0, 0], 1e-5) for each in (None, update)]
-        outputs.append([each.cpu() for each in (*results, residual)])
-    tolerance = max(1e-5, 2 * torch.finfo(dtype).eps)
-    torch.testing.assert_close(*outputs, rtol=tolerance, atol=tolerance)

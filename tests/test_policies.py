@@ -12,7 +12,7 @@ import dlmfast
 from dlmfast import backends
 from dlmfast.policies import Dico, resolve
 from dlmfast.policies.imported import read_policy
-from dlmfast.scores import BLANK, Block
+from dlmfast.scoring.scores import BLANK, BlockScores
 
 CASES = [json.loads(line) for line in (DATA / "policy_cases.jsonl").read_text().splitlines()]
 # The interpreter has time for the short cases only.
@@ -74,7 +74,7 @@ def test_native_dico_follows_the_reference(params, blocks, ties, seed):
         while masked.any():
             odds = random.normal(1, 3, length).round(0 if ties else 9).astype(np.float32)
             values = np.stack([1 / (1 + np.exp(-odds)), np.abs(odds), np.ones_like(odds), odds])
-            block = Block(np.where(masked, 3, -1), np.where(masked, values, np.float32(BLANK)[:, None]))
+            block = BlockScores(np.where(masked, 3, -1), np.where(masked, values, np.float32(BLANK)[:, None]))
             state = dlmfast.RowState(sum(blocks), 0, unmasked, steps)
             (picks, taken, *trace), native = (machine.advance(block, state) for machine in machines)
             assert [sorted(picks), taken, *trace] == [sorted(native.picks), *native[1:]]

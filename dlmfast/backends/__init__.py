@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import warnings
+from types import ModuleType
 
 import torch
 
-from .._checks import one_of
-from . import selfcheck
+from ..utils.checks import one_of
+from . import layer_check, layer_reference, selfcheck
 from .base import Backend
 from .reference import TorchBackend
 
@@ -28,6 +30,15 @@ def resolve(name: str, device: torch.device) -> Backend:
         if not _usable(name, device):
             return TorchBackend()
     return _cpu(device) if name == "cpu" else _triton(device)
+
+
+def layer_ops(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
+    """The back end's operations for a transformer layer, where it has them for this dtype; else the reference's."""
+    if backend == "triton" and dtype != torch.float64:
+        return importlib.import_module(".layer_gpu", __package__)
+    if backend == "cpu" and device.type == "cpu" and dtype == torch.float32:
+        return importlib.import_module(".layer_cpu", __package__)
+    return layer_reference
 
 
 def host() -> Backend:
@@ -51,10 +62,8 @@ class Unavailable(ValueError):
 def _checked(backend: Backend, device: torch.device) -> None:
     """Few of our releases meet a GPU first, so the kernels prove themselves on this one before "auto" trusts them."""
     try:
-        from ..kernels import layer
-
         selfcheck.check_decisions(backend, device, small=True)
-        selfcheck.check_layer_kernels(layer, device, torch.bfloat16)
+        layer_check.check_layer_kernels(layer_ops("triton", device, torch.bfloat16), device, torch.bfloat16)
     except torch.cuda.OutOfMemoryError:
         raise  # says nothing about the kernels
     except Exception as error:  # Triton's compiler and launcher raise many unrelated types

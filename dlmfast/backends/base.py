@@ -1,8 +1,7 @@
-"""The one operation that every back end implements, and its arguments."""
+"""What every back end implements."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -10,71 +9,20 @@ import torch
 from ..policies.base import Selector
 from ..policies.dico import Dico
 from ..policies.rules import Rule
-from ..scores import Sheet
-
-
-@dataclass(frozen=True)
-class Banned:
-    """Token ids whose logits are read as -inf."""
-
-    ids: tuple[int, ...] = ()
-    # The tables live as long as this object, because a CUDA graph keeps reading their addresses.
-    _tables: dict[tuple[int, torch.device], torch.Tensor] = field(default_factory=dict, compare=False, repr=False)
-
-    def table(self, logits: torch.Tensor) -> torch.Tensor | None:
-        """A flag for each token of these logits, or None if nothing is banned."""
-        key = (logits.shape[-1], logits.device)
-        if self.ids and key not in self._tables:
-            flags = torch.zeros(key[0], dtype=torch.bool, device="cpu")
-            flags[list(self.ids)] = True
-            self._tables[key] = flags.to(logits.device)
-        return self._tables.get(key)
-
-
-@dataclass(frozen=True)
-class Job:
-    """Positions to score, as [rows, block]. Callers have checked it: all tensors are on one device, ids in range.
-
-    Masked are the positions whose `source` is not negative; without `source`, those whose `tokens` hold the mask;
-    without either, all. Only masked positions' logits are read.
-    """
-
-    logits: torch.Tensor  # [rows, positions, V]; fp32, fp16 or bf16; contiguous along V
-    mask_id: int = -1  # stays in the softmax, but is never the token; -1 for none
-    tokens: torch.Tensor | None = None  # a rule's picks are written here
-    source: torch.Tensor | None = None  # int64, contiguous: which of its row's logits each position reads
-    banned: Banned = field(default_factory=Banned)
-    temperature: float = 0.0
-    uniform: torch.Tensor | None = None  # float64 in [0, 1), contiguous: draw the token, at `temperature`
-    given: torch.Tensor | None = None  # int64, contiguous: report on this token
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        shape = (self.logits if self.source is None else self.source).shape
-        return shape[0], shape[1]
-
-    @property
-    def inverse_temperature(self) -> float:
-        # Clamped so that in fp32 neither 0 * inf nor inf * 0 can arise.
-        return min(max(1 / self.temperature, 1e-30), 1e30) if self.temperature else 1.0
-
-    def sources(self) -> torch.Tensor:
-        """`source`, spelled out where it is implied."""
-        if self.source is not None:
-            return self.source
-        own = torch.arange(self.shape[1], device=self.logits.device).expand(self.shape)
-        return own if self.tokens is None else torch.where(self.tokens == self.mask_id, own, -1)
-
-    def write_back(self, sheet: Sheet) -> None:
-        if self.tokens is not None:
-            self.tokens.copy_(torch.where(sheet.picked, sheet.token, self.tokens))
+from ..scoring.buffers import SamplerInput, SamplerOutput
 
 
 class Backend(Protocol):
     name: str
 
-    def decide(self, job: Job, rule: Rule | None = None) -> Sheet:
+    def decide(self, job: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
         """Scores the job. With a rule it also picks positions, and writes their tokens to `job.tokens`."""
+
+    def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
+        """Sets to -inf, in place, what top-p and top-k drop from fp32 [M, V]. A NaN stays, for `decide` to report.
+
+        Top-p weighs the whole of softmax(scale * logits), and keeps the token that crosses p. Ties with the k-th stay.
+        """
 
     def dico(self, params: Dico) -> Selector:
         """A fresh state machine for one row."""

@@ -9,12 +9,13 @@ import numpy as np
 import torch  # before the extension, so that both use torch's OpenMP runtime
 
 from .. import _native
-from .._checks import one_of
 from ..policies.base import Choice, RowState
 from ..policies.dico import Dico
 from ..policies.rules import Rule
-from ..scores import Block, Sheet
-from .base import Job
+from ..scoring.buffers import SamplerInput, SamplerOutput
+from ..scoring.scores import BlockScores
+from ..utils.checks import one_of
+from .reference import TorchBackend
 
 
 def simd_target() -> str:
@@ -31,9 +32,9 @@ class CpuBackend:
     def __init__(self, simd: str | None = None) -> None:
         self.simd = simd or simd_target()
 
-    def decide(self, job: Job, rule: Rule | None = None) -> Sheet:
-        sheet = Sheet.empty(job.shape, job.logits.device)
-        token, values, picked = sheet.read()
+    def decide(self, job: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
+        output = SamplerOutput.empty(job.shape, job.logits.device)
+        token, values, picked = output.read()
         logits = job.logits.view(torch.int16) if job.logits.dtype == torch.bfloat16 else job.logits
         _native.score(
             logits.numpy(),
@@ -50,8 +51,11 @@ class CpuBackend:
         )
         if rule is not None:
             _native.select(rule.name, rule.limit, rule.sure, token, values, picked)
-            job.write_back(sheet)
-        return sheet
+            job.write_back(output)
+        return output
+
+    def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
+        TorchBackend().truncate(logits, scale, top_p, top_k)
 
     def dico(self, params: Dico) -> NativeDico:
         return NativeDico(params)
@@ -61,7 +65,7 @@ class NativeDico:
     def __init__(self, params: Dico) -> None:
         self.machine = _native.Dico(**dataclasses.asdict(params))
 
-    def advance(self, block: Block, state: RowState) -> Choice:
+    def advance(self, block: BlockScores, state: RowState) -> Choice:
         token, values = block.token[None], block.values[:, None]
         picks, steps, phase, zones = self.machine.advance(token, values, state.gen_length, state.unmasked, state.steps)
         return Choice(np.array(picks, np.int64), steps, phase, zones)

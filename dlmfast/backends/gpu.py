@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import torch
+
 from ..kernels.decide import decide
 from ..kernels.draw import draw
 from ..kernels.scan import scan
+from ..kernels.truncate import truncate
 from ..policies.base import Selector
 from ..policies.dico import Dico
 from ..policies.rules import Rule
-from ..scores import Sheet
+from ..scoring.buffers import SamplerInput, SamplerOutput
 from . import host
-from .base import Job
 
 
 class TritonBackend:
     name = "triton"
 
-    def decide(self, job: Job, rule: Rule | None = None) -> Sheet:
-        sheet = Sheet.empty(job.shape, job.logits.device)
-        if sheet.token.numel():
+    def decide(self, job: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
+        output = SamplerOutput.empty(job.shape, job.logits.device)
+        if output.token.numel():
             given = job.given if job.uniform is None else draw(job)
-            decide(job, scan(job), given, rule, sheet)
-        return sheet
+            decide(job, scan(job), given, rule, output)
+        return output
+
+    def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
+        truncate(logits, scale, top_p, top_k)
 
     def dico(self, params: Dico) -> Selector:
         # The loop reads the block's scores back once a step in any case, so the state machine runs on the host.

@@ -9,43 +9,62 @@ import torch
 from ..policies import rules
 from ..policies.dico import Dico, DicoSelector
 from ..policies.rules import Rule
-from ..scores import BAD_LOGITS, BLANK, NOT_MASKED, Block, Sheet
-from .base import Job
+from ..scoring.buffers import SamplerInput, SamplerOutput
+from ..scoring.scores import BAD_LOGITS, BLANK, NOT_MASKED, BlockScores
 
 # Logits widened at a time, so that the float64 temporaries stay small. A GPU needs larger pieces to stay busy.
 PIECE = {"cpu": 1 << 16, "cuda": 1 << 22}
+# Logits sorted at a time. Sorting needs about 30 bytes for each.
+SORT_PIECE = 1 << 22
 
 
 class TorchBackend:
     name = "torch"
 
-    def decide(self, job: Job, rule: Rule | None = None) -> Sheet:
+    def decide(self, job: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
         device = job.logits.device
-        sheet = Sheet.empty(job.shape, device)
-        sheet.token.fill_(NOT_MASKED)
-        for plane, blank in zip(sheet.values, BLANK, strict=True):
+        output = SamplerOutput.empty(job.shape, device)
+        output.token.fill_(NOT_MASKED)
+        for plane, blank in zip(output.values, BLANK, strict=True):
             plane.fill_(blank)
         source = job.sources()
         masked = (source >= 0).nonzero()
         for piece in masked.split(max(1, PIECE[device.type] // job.logits.shape[-1])):
             at = piece.unbind(1)
-            sheet.token[at], sheet.values[:, at[0], at[1]] = score(job.logits[at[0], source[at]], job, at)
+            output.token[at], output.values[:, at[0], at[1]] = score(job.logits[at[0], source[at]], job, at)
 
         if rule is not None:
-            token, values, _ = sheet.read()
+            token, values, _ = output.read()
             picked = torch.zeros(job.shape, dtype=torch.bool, device="cpu")
             for row, flags in enumerate(picked.numpy()):
-                block = Block(token[row], values[:, row])
+                block = BlockScores(token[row], values[:, row])
                 flags[rules.select(rule, block, block.masked())] = True
-            sheet.picked.copy_(picked)
-            job.write_back(sheet)
-        return sheet
+            output.picked.copy_(picked)
+            job.write_back(output)
+        return output
+
+    def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
+        vocab = logits.shape[1]
+        for piece in logits.split(max(1, SORT_PIECE // vocab)):
+            width = min(top_k or vocab, vocab)
+            top = piece.topk(width).values
+            drop = piece < top[:, -1:]
+            if top_p is not None:
+                total = ((piece - top[:, :1]) * scale).exp_().sum(-1, keepdim=True)
+                running = ((top - top[:, :1]) * scale).exp_().cumsum(-1, dtype=torch.float64)
+                count = 1 + (running <= top_p * total).sum(-1, keepdim=True)
+                last = top.gather(-1, count.clamp(max=width) - 1)
+                # Of the tokens that tie with the last one kept, the lowest ids fill the places left.
+                places = torch.where(count > width, vocab, count - (top > last).sum(-1, keepdim=True))
+                tied = piece == last
+                drop |= (piece < last) | (tied & (tied.cumsum(-1, dtype=torch.int32) > places))
+            piece.masked_fill_(drop, -math.inf)
 
     def dico(self, params: Dico) -> DicoSelector:
         return DicoSelector(params)
 
 
-def score(logits: torch.Tensor, job: Job, at: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+def score(logits: torch.Tensor, job: SamplerInput, at: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor]:
     """[n, V] logits of the job's positions `at` -> tokens [n], and values [4, n]."""
     logits = logits.to(torch.float64, copy=True)
     if (banned := job.banned.table(logits)) is not None:

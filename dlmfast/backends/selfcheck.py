@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from types import ModuleType
 
 import torch
 
-from ..models import layer_ops
 from ..policies import rules
 from ..policies.rules import Rule
-from .base import Backend, Banned, Job
+from ..scoring.buffers import Banned, SamplerInput
+from .base import Backend
 from .reference import TorchBackend
 
 MASK_ID = 5
@@ -25,43 +24,25 @@ def check_decisions(backend: Backend, device: torch.device, small: bool = False)
     for label, job, rule in _cases(small):
         expected_job, actual_job = _copy(job, torch.device("cpu")), _copy(job, device)
         expected, actual = TorchBackend().decide(expected_job, rule), backend.decide(actual_job, rule)
-        _same(f"{label}: tokens", actual.token, expected.token, 0)
-        _same(f"{label}: scores", actual.values, expected.values, 1e-5)
+        same(f"{label}: tokens", actual.token, expected.token, 0)
+        same(f"{label}: scores", actual.values, expected.values, 1e-5)
         if rule is not None and actual_job.tokens is not None and expected_job.tokens is not None:
-            _same(f"{label}: picks", actual.picked, expected.picked, 0)
-            _same(f"{label}: written tokens", actual_job.tokens, expected_job.tokens, 0)
+            same(f"{label}: picks", actual.picked, expected.picked, 0)
+            same(f"{label}: written tokens", actual_job.tokens, expected_job.tokens, 0)
 
 
-def check_layer_kernels(layer: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
-    outputs = []
-    for ops, place in ((layer, device), (layer_ops, torch.device("cpu"))):
-        noise = _noise(4, 2, 3, 1024).to(place, dtype)
-        residual, update, packed, weight = noise[0], noise[1], noise[2], noise[3, 0, 0]
-        cos, sin = _noise(2, 2, 3, 64).to(place)
-        keys, values = torch.zeros(2, 2, 2, 5, 128, dtype=dtype, device=place)
-        columns = torch.tensor([[0, 1, 2], [2, 3, 4]], device=place)
-        normed, queries = (
-            ops.add_norm(residual, update, weight, 1e-5),
-            ops.rope(packed, cos, sin, keys, values, columns),
-        )
-        outputs.append([normed, residual, queries, keys, values, ops.swiglu(packed)])
-    names = ["RMSNorm", "residual", "RoPE queries", "RoPE keys", "cached values", "SwiGLU"]
-    for name, actual, expected in zip(names, *outputs, strict=True):
-        _same(f"{name} in {dtype}", actual, expected, max(1e-5, 2 * torch.finfo(dtype).eps))
-
-
-def _cases(small: bool) -> Iterator[tuple[str, Job, Rule | None]]:
+def _cases(small: bool) -> Iterator[tuple[str, SamplerInput, Rule | None]]:
     # Each case is a compilation on a GPU, so the small set is few, and still enters every kernel.
     factor = rules.factor(2.0)
     others = [rules.topk(3), rules.threshold(0.6), rules.entropy_bound(3.0), rules.margin()]
     shapes = [(torch.bfloat16, 8208)] + ([] if small else [(torch.float32, 4099), (torch.float16, 111)])
     for dtype, vocab in shapes:
-        noise = _noise(2, 6, vocab)
+        noise = random_tensor(2, 6, vocab)
         logits = noise * torch.linspace(3, 30, 12, device="cpu").view(2, 6, 1)
         logits[0, 0, MASK_ID], logits[0, 1, :40], logits[1, 0], logits[1, 5, 9] = 200, -torch.inf, torch.nan, torch.nan
         tokens = torch.full((2, 6), MASK_ID, device="cpu")
         tokens[1, 0] = 1
-        job = Job(logits.to(dtype), MASK_ID, tokens)
+        job = SamplerInput(logits.to(dtype), MASK_ID, tokens)
         for rule in [factor] if small else [factor, *others]:
             yield f"{rule.name} on {dtype}", job, rule
         uniform = noise[..., 0].double().sigmoid().contiguous()
@@ -72,16 +53,16 @@ def _cases(small: bool) -> Iterator[tuple[str, Job, Rule | None]]:
         )
 
 
-def _noise(*shape: int) -> torch.Tensor:
+def random_tensor(*shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
 
 
-def _copy(job: Job, device: torch.device) -> Job:
+def _copy(job: SamplerInput, device: torch.device) -> SamplerInput:
     tensors = {name: value.to(device, copy=True) for name, value in vars(job).items() if torch.is_tensor(value)}
     return dataclasses.replace(job, **tensors)  # type: ignore[arg-type]
 
 
-def _same(what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+def same(what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
     actual, expected = actual.cpu().double(), expected.double()
     wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     if wrong.any():

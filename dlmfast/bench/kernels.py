@@ -9,13 +9,14 @@ from collections.abc import Callable
 import torch
 
 from .. import backends, policies
-from ..backends.base import Backend, Job
-from ..ops import score
+from ..backends.base import Backend
+from ..backends.ops import score
 from ..policies.base import RowState
 from ..policies.dico import Dico
 from ..policies.rules import Rule
-from ..scores import Block
-from .race import Race
+from ..scoring.buffers import SamplerInput
+from ..scoring.scores import BlockScores
+from .comparison import Comparison
 
 MASK_ID = 0
 BLOCK = 256  # more rows than this are a batch of blocks
@@ -29,7 +30,7 @@ def torch_score(logits: torch.Tensor, dtype: torch.dtype | None = None) -> tuple
 
 def score_race(
     rows: int, vocab: int, dtype: torch.dtype, device: torch.device, compiled: bool = False, every_backend: bool = False
-) -> Race:
+) -> Comparison:
     logits, backend = _logits(rows, vocab, dtype, device), _backend(device)
     contenders: dict[str, Callable[[], object]] = {
         "dlmfast": lambda: score(logits, backend.name, check=False),
@@ -49,18 +50,18 @@ def score_race(
         from ..backends.cpu import CpuBackend
 
         for simd in _native.simd_targets()[1:]:
-            contenders[f"dlmfast {simd}"] = functools.partial(CpuBackend(simd).decide, Job(logits))
-    return Race("score", _facts(logits, backend), contenders, device)
+            contenders[f"dlmfast {simd}"] = functools.partial(CpuBackend(simd).decide, SamplerInput(logits))
+    return Comparison("score", _facts(logits, backend), contenders, device)
 
 
 def decision_race(
     policy: str, rows: int, vocab: int, dtype: torch.dtype, device: torch.device, masked_share: float = 0.5
-) -> Race:
+) -> Comparison:
     """From logits to committed tokens, with `masked_share` of each block still masked."""
     logits, backend = _logits(rows, vocab, dtype, device), _backend(device)
     masked = torch.arange(logits.shape[1], device=device).expand(logits.shape[:2]) % round(1 / masked_share) == 0
     tokens = torch.where(masked, MASK_ID, 1)
-    chosen, job = policies.resolve(policy), Job(logits, MASK_ID)
+    chosen, job = policies.resolve(policy), SamplerInput(logits, MASK_ID)
     # As in the loop, where the tokens live on the host: the decision does not consume its own input.
     job = dataclasses.replace(job, source=dataclasses.replace(job, tokens=tokens).sources())
     contenders: dict[str, Callable[[], object]] = {"dlmfast": _decision(backend, job, chosen)}
@@ -71,7 +72,7 @@ def decision_race(
         )
     elif isinstance(chosen, Dico):
         token, values, _ = backend.decide(job).read()
-        contenders["dlmfast select alone"] = lambda: _advance(backend, chosen, Block(token[0], values[:, 0]))
+        contenders["dlmfast select alone"] = lambda: _advance(backend, chosen, BlockScores(token[0], values[:, 0]))
         contenders["dlmfast score alone"] = lambda: backend.decide(job)
 
     def commit(token: torch.Tensor, confidence: torch.Tensor) -> torch.Tensor:
@@ -88,26 +89,26 @@ def decision_race(
     contenders["torch float64"] = lambda: commit(*torch_score(logits, torch.float64))
     contenders["torch, masked rows"] = masked_only
     facts = {**_facts(logits, backend), "policy": policy, "masked_share": masked_share}
-    return Race("decision", facts, contenders, device)
+    return Comparison("decision", facts, contenders, device)
 
 
-def _decision(backend: Backend, job: Job, policy: object) -> Callable[[], object]:
+def _decision(backend: Backend, job: SamplerInput, policy: object) -> Callable[[], object]:
     def stateful() -> object:
         token, values, _ = backend.decide(job).read()
-        return [_advance(backend, policy, Block(token[row], values[:, row])) for row in range(len(token))]
+        return [_advance(backend, policy, BlockScores(token[row], values[:, row])) for row in range(len(token))]
 
     if not isinstance(policy, Rule):
         return stateful
     one_step = functools.partial(backend.decide, job, policy)
     if not job.logits.is_cuda:
         return one_step
-    from ..decoding.graphs import capture
+    from ..engine.graphs import capture
 
     with torch.cuda.device(job.logits.device):
         return capture(one_step, None, torch.cuda.Stream())
 
 
-def _advance(backend: Backend, policy: object, block: Block) -> object:
+def _advance(backend: Backend, policy: object, block: BlockScores) -> object:
     """A block's first step, which seeds and grows zones, and so is DiCo's dearest."""
     assert isinstance(policy, Dico)
     return backend.dico(policy).advance(block, RowState(len(block.token), 0, 0, 0))

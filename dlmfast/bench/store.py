@@ -9,8 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from .. import machine
-from .._files import write_whole
+from ..diagnostics import machine
+from ..utils.files import write_whole
 
 FORMAT, VERSION = "dlmfast-benchmarks", 1
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..text import printable
+from ..utils.text import printable
 
 # Command: (module, summary).
 COMMANDS = {

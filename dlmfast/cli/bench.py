@@ -6,7 +6,7 @@ import argparse
 import itertools
 from pathlib import Path
 
-from .._checks import integer
+from ..utils.checks import integer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import torch
 
-    from .. import machine, policies
+    from .. import policies
     from ..bench import kernels
     from ..bench.store import Store
-    from ..loading import read_device
+    from ..diagnostics import machine
+    from ..loading.api import read_device
 
     device = read_device(arguments.device)
     threads, rounds = integer("--threads", arguments.threads, 1, 4096), integer("--rounds", arguments.rounds, 1)

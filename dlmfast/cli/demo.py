@@ -7,8 +7,9 @@ import sys
 import time
 from typing import Any
 
-from .. import bundled, text
-from .._checks import integer
+from .. import bundled
+from ..utils import text
+from ..utils.checks import integer
 from . import options
 
 POLICIES = ("topk", "threshold", "factor", "dico")
@@ -49,22 +50,22 @@ def run(arguments: argparse.Namespace) -> int:
 def _solve(model: Any, tokenizer: Any, length: int) -> None:
     from rich.console import Console
 
-    from ..decoding.api import decode
-    from ..decoding.result import Step
-    from ..models.traits import describe
+    from ..engine.api import decode
+    from ..engine.result import Step
+    from ..models.info import describe
     from ..views import live
     from ..views.pieces import Pieces
 
     steps: list[Step] = []
-    traits, prompt = describe(model, model.device), text.encode(tokenizer, bundled.sudoku_prompt(bundled.EXAMPLE))
+    info, prompt = describe(model, model.device), text.encode(tokenizer, bundled.sudoku_prompt(bundled.EXAMPLE))
     result = decode(model, prompt, length, policy="dico", on_step=steps.append)
     tokens = result.tokens[0].tolist()
     print(f"DiCo took {len(steps)} forward passes and {result.seconds * 1e3:,.0f} ms", end="")
     if not sys.stdout.isatty():
-        print(f":\n\n{text.printable(text.to_text(tokenizer, text.before_end(tokens, traits.end_ids)))}")
+        print(f":\n\n{text.printable(text.to_text(tokenizer, text.before_end(tokens, info.end_ids)))}")
         return
     print(". Replayed:\n")
-    pieces = Pieces(tokenizer, traits.mask_id or 0, traits.end_ids)
+    pieces = Pieces(tokenizer, info.mask_id or 0, info.end_ids)
     breaks = [position for position, token in enumerate(tokens) if pieces[token] == "\n"]
     with live.watch(Console(), pieces, breaks) as show:
         for step in steps:

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .. import doctor, machine
+    from ..diagnostics import doctor, machine
 
     for name, value in {**machine.versions(), **machine.hardware()}.items():
         print(f"{name:<14}{value or 'none'}")

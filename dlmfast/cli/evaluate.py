@@ -7,7 +7,7 @@ import dataclasses
 import sys
 from typing import Any
 
-from ..text import printable
+from ..utils.text import printable
 from . import grade, options
 
 

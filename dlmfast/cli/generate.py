@@ -9,12 +9,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import bundled, text
+from .. import bundled
+from ..utils import text
 from . import options
 from .prompts import read_prompts
 
 if TYPE_CHECKING:
-    from ..decoding.result import Result, Step
+    from ..engine.result import Result, Step
 
 JSON_VERSION = 1
 
@@ -100,14 +101,14 @@ class _Job:
     """The loaded model and the encoded prompts, which each policy decodes in turn."""
 
     def __init__(self, arguments: argparse.Namespace, prompts: list[str], settings: dict[str, Any]) -> None:
-        from ..models.traits import describe
+        from ..models.info import describe
         from ..views.pieces import Pieces
 
         self.arguments, self.prompts, self.settings = arguments, prompts, settings
         self.model, self.tokenizer = options.load_model(arguments)
-        traits = describe(self.model, self.model.device)
-        self.end_ids = traits.end_ids
-        self.pieces = Pieces(self.tokenizer, traits.mask_id or 0, self.end_ids)
+        info = describe(self.model, self.model.device)
+        self.end_ids = info.end_ids
+        self.pieces = Pieces(self.tokenizer, info.mask_id or 0, self.end_ids)
         self.traces: list[dict[str, Any]] = []
         if arguments.infill:
             self.ids = [text.encode_infill(self.tokenizer, prompt) for prompt in prompts]
@@ -115,7 +116,7 @@ class _Job:
             self.ids = [text.encode(self.tokenizer, prompt, chat=arguments.chat) for prompt in prompts]
 
     def decode(self, name: str, policy: Any) -> Result:
-        from ..decoding.api import decode, infill
+        from ..engine.api import decode, infill
         from ..views.trace import Trace
 
         trace = Trace(name, self.pieces)

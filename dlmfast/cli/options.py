@@ -55,7 +55,7 @@ def quiet_transformers() -> None:
 
 
 def load_model(arguments: argparse.Namespace) -> tuple[Any, Any]:
-    from ..loading import load
+    from ..loading.api import load
 
     quiet_transformers()
     source = bundled.FOLDER if arguments.model is None else arguments.model

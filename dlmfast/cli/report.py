@@ -8,7 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from ..text import printable
+from ..utils.text import printable
 
 NAMED = 6  # damaged folders in the warning; the report lists all
 
@@ -22,11 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .._checks import one_of
     from ..evaluation import extras
     from ..evaluation.folder import replace_file
     from ..evaluation.settings import policy_name
     from ..experiments import plots, render, report, stored
+    from ..utils.checks import one_of
 
     results, problems = stored.collect(arguments.folders)
     baseline = policy_name(arguments.baseline or "topk")

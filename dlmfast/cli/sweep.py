@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..text import printable
+from ..utils.text import printable
 from . import grade, options
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..decoding.decoder import Decoder
-from ..decoding.forward import Forward, Plan, Query
-from ..decoding.prompts import check_ids
-from ..decoding.row import Row
-from ..decoding.sampling import Sampling
+from ..engine.decoder import Decoder
+from ..engine.forward import Forward, Plan, Query
+from ..engine.prompts import check_ids
+from ..engine.row import Row
+from ..engine.sampling import Sampling
 from ..policies.schedules import DreamSchedule
 
 Hook = Callable[[int | None, torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -112,11 +112,11 @@ class Hooks:
             self.grid[:] = x.cpu().numpy()
             for row in self.rows:
                 row.tokens[:] = self.grid[row.index, self.columns[row.index]]
-            check_ids("the tokens hook's result", [row.tokens for row in self.rows], self.decoder.traits.vocab)
+            check_ids("the tokens hook's result", [row.tokens for row in self.rows], self.decoder.info.vocab)
         self.logits = None
 
     def _x(self) -> torch.Tensor:
-        return torch.tensor(self.grid, device=self.decoder.traits.device)
+        return torch.tensor(self.grid, device=self.decoder.info.device)
 
 
 def _checked(hook: str, result: Any, shape: Sequence[int]) -> torch.Tensor:

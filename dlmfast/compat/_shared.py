@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from .._checks import one_of
-from ..decoding.decoder import Decoder
-from ..decoding.row import Row
+from ..engine.decoder import Decoder
+from ..engine.row import Row
+from ..utils.checks import one_of
 
 # The literals in LLaDA's generate.py, for a model that does not tell its own.
 LLADA_MASK_ID = 126336
@@ -23,4 +23,4 @@ def is_random(remasking: str) -> bool:
 def with_answers(decoder: Decoder, prompt: np.ndarray, rows: list[Row]) -> torch.Tensor:
     """The prompt as it was given, padding and all, followed by the answers."""
     answers = np.stack([row.tokens[row.start :] for row in rows])
-    return torch.from_numpy(np.concatenate([prompt, answers], axis=1)).to(decoder.traits.device)
+    return torch.from_numpy(np.concatenate([prompt, answers], axis=1)).to(decoder.info.device)

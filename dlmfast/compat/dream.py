@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._checks import integer, one_of, real, unknown
-from ..backends.base import Backend, Job
-from ..decoding.decoder import Decoder
-from ..decoding.prompts import Prompts, read_prompts
-from ..decoding.row import Row
-from ..decoding.sampling import Sampling, with_logits
+from ..backends.base import Backend
+from ..engine.decoder import Decoder
+from ..engine.prompts import Prompts, read_prompts
+from ..engine.row import Row
+from ..engine.sampling import Sampling, with_logits
 from ..policies.rules import Rule
 from ..policies.schedules import DreamSchedule, DreamSelector
-from ..scores import Sheet
+from ..scoring.buffers import SamplerInput, SamplerOutput
+from ..utils.checks import integer, one_of, real, unknown
 from ._dream_hooks import Hooks, place
 
 __all__ = ["diffusion_generate"]
@@ -68,21 +68,21 @@ class _DreamSampling(Sampling):
 
     alg: str = "origin"
 
-    def decide(self, backend: Backend, job: Job, rule: Rule | None) -> Sheet:
+    def decide(self, backend: Backend, job: SamplerInput, rule: Rule | None) -> SamplerOutput:
         dtype = job.logits.dtype
         if self.filters or self.temperature not in (0, 1):
-            job = dataclasses.replace(with_logits(job, self._filtered(job)), temperature=1.0)
-        sheet = backend.decide(job)
-        confidence, _, entropy, _ = sheet.values
+            job = dataclasses.replace(with_logits(job, self._filtered(backend, job)), temperature=1.0)
+        output = backend.decide(job)
+        confidence, _, entropy, _ = output.values
         key = -entropy if self.alg == "entropy" else confidence
         if self.alg == "topk_margin":
-            greedy = sheet if job.uniform is None else backend.decide(dataclasses.replace(job, uniform=None))
+            greedy = output if job.uniform is None else backend.decide(dataclasses.replace(job, uniform=None))
             key = -greedy.values[0] * torch.expm1(-greedy.values[1])  # p1 - p2
         # Dream's published accuracy is reported to depend on the ties that this rounding makes.
         confidence.copy_(key.to(dtype))
-        return sheet
+        return output
 
-    def _filtered(self, job: Job) -> torch.Tensor:
+    def _filtered(self, backend: Backend, job: SamplerInput) -> torch.Tensor:
         logits = job.logits[0].to(torch.float32, copy=True)
         # The mask token counts in the filters, as upstream, but the best other token survives them whatever it does.
         mask_logit = logits[:, job.mask_id].clone()
@@ -90,7 +90,7 @@ class _DreamSampling(Sampling):
         best, token = logits.max(-1, keepdim=True)
         logits[:, job.mask_id] = mask_logit
         if self.filters:
-            self.truncate(logits).scatter_(-1, token, best)
+            self.truncate(backend, logits).scatter_(-1, token, best)
         # Shifted first, so that a tiny temperature cannot overflow. Only the mask's logit can then be positive.
         logits.sub_(best).mul_(job.inverse_temperature)
         logits[:, job.mask_id] = torch.where(mask_logit < math.inf, logits[:, job.mask_id].clamp(max=1e30), mask_logit)
@@ -139,7 +139,7 @@ def diffusion_generate(model: Any, inputs: Any = None, generation_config: Any = 
         decoder.run(rows, schedule, sampling)
         place(grid, columns, rows)
         history = _history(decoder, grid, columns, rows, steps) if keep_history else None
-    sequences = torch.from_numpy(grid).to(decoder.traits.device)
+    sequences = torch.from_numpy(grid).to(decoder.info.device)
     return _Output(sequences, history) if options["return_dict_in_generate"] else sequences
 
 
@@ -180,5 +180,5 @@ def _history(
         assert isinstance(row.selector, DreamSelector)
         for step, picks in row.selector.commits:
             filled_at[row.index, columns[row.index][row.start + picks]] = step
-    final, when = (torch.from_numpy(array).to(decoder.traits.device) for array in (grid, filled_at))
+    final, when = (torch.from_numpy(array).to(decoder.info.device) for array in (grid, filled_at))
     return [final.masked_fill(when > step, decoder.mask_id) for step in range(steps)]

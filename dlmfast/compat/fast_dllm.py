@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from .._checks import integer, real
-from ..decoding.decoder import Decoder
-from ..decoding.prompts import read_prompts
-from ..decoding.sampling import Sampling
+from ..engine.decoder import Decoder
+from ..engine.prompts import read_prompts
+from ..engine.sampling import Sampling
 from ..policies.schedules import LladaSchedule
+from ..utils.checks import integer, real
 from ._shared import LLADA_MASK_ID, is_random, with_answers
 
 __all__ = ["generate", "generate_with_dual_cache", "generate_with_prefix_cache"]

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 from .. import policies
-from .._checks import integer, token_id
-from ..backends.base import Backend, Banned, Job
-from ..decoding.decoder import Decoder
-from ..decoding.prompts import read_prompts
-from ..decoding.sampling import Sampling
+from ..backends.base import Backend
+from ..engine.decoder import Decoder
+from ..engine.prompts import read_prompts
+from ..engine.sampling import Sampling
 from ..policies.base import Policy
 from ..policies.rules import Rule
 from ..policies.schedules import LladaSchedule
-from ..scores import Sheet
+from ..scoring.buffers import Banned, SamplerInput, SamplerOutput
+from ..utils.checks import integer, token_id
 from ._shared import LLADA_EOS_ID, LLADA_EOT_ID, LLADA_MASK_ID, is_random, with_answers
 
 
@@ -30,7 +30,7 @@ class _UnrankedEnds(Sampling):
 
     unranked: Banned = field(default_factory=Banned)
 
-    def decide(self, backend: Backend, job: Job, rule: Rule | None) -> Sheet:
+    def decide(self, backend: Backend, job: SamplerInput, rule: Rule | None) -> SamplerOutput:
         token_id("eos_id or eot_id", max(self.unranked.ids), job.logits.shape[2])
         token = backend.decide(job).token
         return backend.decide(dataclasses.replace(job, banned=self.unranked, uniform=None, given=token), rule)
@@ -95,12 +95,12 @@ def generate(
         raise ValueError("policy and remasking='random' both choose the positions; pass one of them")
 
     def end(name: str, *candidates: int | None) -> int:
-        return token_id(name, next(each for each in candidates if each is not None), decoder.traits.vocab)
+        return token_id(name, next(each for each in candidates if each is not None), decoder.info.vocab)
 
-    eos = (eos_id, *decoder.traits.eos_ids, LLADA_EOS_ID)
+    eos = (eos_id, *decoder.info.eos_ids, LLADA_EOS_ID)
     sampling = Sampling(temperature, banned=Banned((end("eos_id", *eos),) if logits_eos_inf else ()))
     if confidence_eos_eot_inf:
-        unranked = {*sampling.banned.ids, end("eot_id", eot_id, decoder.traits.eot_id, LLADA_EOT_ID)}
+        unranked = {*sampling.banned.ids, end("eot_id", eot_id, decoder.info.eot_id, LLADA_EOT_ID)}
         # Upstream clears EOS in the noisy logits, which are the scored ones only at temperature 0.
         unranked |= set() if sampling.temperature else {end("eos_id", *eos)}
         sampling = _UnrankedEnds(temperature, banned=sampling.banned, unranked=Banned(tuple(sorted(unranked))))

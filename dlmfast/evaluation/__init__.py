@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from .._checks import one_of
+from ..utils.checks import one_of
 
 __all__ = ["evaluate"]
 

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from ..text import printable
+from ..utils.text import printable
 from .metrics import Totals, rates
 
 LOG_SECONDS = 30  # between lines, when stderr is a file

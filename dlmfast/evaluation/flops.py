@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..models.architecture import family_of, read_architecture
 
 if TYPE_CHECKING:
-    from ..decoding.row import Work
+    from ..engine.row import Work
 
 _LLAMA = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
 
@@ -24,7 +24,7 @@ class Shape:
     mlp_width: int
     vocab: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     tied_head: bool
 
     @property
@@ -40,17 +40,17 @@ class Shape:
         """The matrix products, attention's two included. The last layer and the head run on fewer tokens."""
         early = self.layers - 1
         products = self._keys_values * self.layers * work.tokens + self._rest * (early * work.tokens + work.last_tokens)
-        attention = 2 * self.heads * self.head_size * (early * work.pairs + work.last_pairs)
+        attention = 2 * self.heads * self.head_dim * (early * work.pairs + work.last_pairs)
         return 2 * (products + attention + self.width * self.vocab * work.head_tokens)
 
     @property
     def _keys_values(self) -> int:
-        return 2 * self.width * self.kv_heads * self.head_size
+        return 2 * self.width * self.kv_heads * self.head_dim
 
     @property
     def _rest(self) -> int:
         """Queries, attention's output, and the MLP's three matrices."""
-        return self.width * (2 * self.heads * self.head_size + 3 * self.mlp_width)
+        return self.width * (2 * self.heads * self.head_dim + 3 * self.mlp_width)
 
 
 def read_shape(config: Mapping[str, Any]) -> Shape | None:
@@ -60,11 +60,13 @@ def read_shape(config: Mapping[str, Any]) -> Shape | None:
             a = read_architecture(config)
         except ValueError:  # an official object with experts, say
             return None
-        return Shape(a.width, a.layers, a.heads, a.mlp_width, a.vocab, a.kv_heads, a.head_size, a.tied_head)
+        return Shape(
+            a.hidden_size, a.layers, a.heads, a.intermediate_size, a.vocab, a.kv_heads, a.head_dim, a.tied_head
+        )
     if "layer_norm_eps" in config or not all(isinstance(config.get(name), int) for name in _LLAMA):
         return None
     if any(value for name, value in config.items() if name.endswith("_experts")):
         return None
     width, layers, heads, mlp_width, vocab = (config[name] for name in _LLAMA)
-    kv_heads, head_size = config.get("num_key_value_heads") or heads, config.get("head_dim") or width // heads
-    return Shape(width, layers, heads, mlp_width, vocab, kv_heads, head_size, bool(config.get("tie_word_embeddings")))
+    kv_heads, head_dim = config.get("num_key_value_heads") or heads, config.get("head_dim") or width // heads
+    return Shape(width, layers, heads, mlp_width, vocab, kv_heads, head_dim, bool(config.get("tie_word_embeddings")))

@@ -20,7 +20,7 @@ from typing import Any
 import filelock
 import numpy as np
 
-from .._files import write_whole
+from ..utils.files import write_whole
 from .metrics import Totals
 
 FORMAT_VERSION = 1

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import policies
-from .._checks import integer, one_of, real
 from ..policies.base import Policy
 from ..policies.imported import read_policy
+from ..utils.checks import integer, one_of, real
 from .tasks import TASKS
 from .tasks.base import PROTOCOLS, Grading
 from .voting import read_strategy

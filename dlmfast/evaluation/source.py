@@ -39,7 +39,7 @@ class Source:
         if self.failure is not None:  # a sweep's later runs would only wait for the same error
             raise OSError(self.failure)
         if self.loaded is None:
-            from ..loading import load
+            from ..loading.api import load
 
             self.before_loading()
             try:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import text
-from ..decoding.decoder import Decoder
-from ..decoding.prompts import read_prompts
-from ..decoding.row import Row
-from ..decoding.sampling import Sampling
-from ..machine import processor_name
-from ..models.traits import describe, unwrap
+from ..diagnostics.machine import processor_name
+from ..engine.decoder import Decoder
+from ..engine.prompts import read_prompts
+from ..engine.row import Row
+from ..engine.sampling import Sampling
+from ..models.info import describe, unwrap
 from ..models.transformer import Transformer
+from ..utils import text
 from .flops import read_shape
 from .plan import Plan
 from .samples import Trace
@@ -39,14 +39,14 @@ class Tracer:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.settings = plan, plan.settings
         self.model, self.tokenizer = plan.source.get()
-        self.traits = describe(self.model, torch.device("cpu"))
+        self.info = describe(self.model, torch.device("cpu"))
         self.policy = self.settings.read_policy()
         self.shape = read_shape(getattr(getattr(unwrap(self.model), "config", None), "__dict__", {}))
-        self.mask_id = self.traits.mask_id if self.traits.mask_id is not None else self.tokenizer.mask_token_id
+        self.mask_id = self.info.mask_id if self.info.mask_id is not None else self.tokenizer.mask_token_id
         self.chat = plan.chat and bool(getattr(self.tokenizer, "chat_template", None))
         if self.settings.chat and not self.chat:
             raise ValueError("--chat is asked for, and this model's tokenizer has no chat template")
-        device = self.traits.device
+        device = self.info.device
         self.device = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         if device.type == "cpu":
             self.device = f"{processor_name()}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
@@ -68,7 +68,7 @@ class Tracer:
         return text.encode(self.tokenizer, prompt, system, self.chat)
 
     def too_long(self, prompt: list[int]) -> str | None:
-        limit, length = self.traits.max_length, self.plan.gen_length
+        limit, length = self.info.max_length, self.plan.gen_length
         if limit is None or len(prompt) + length <= limit:
             return None
         return f"the prompt's {len(prompt)} tokens and the answer's {length} exceed the model's {limit} positions"
@@ -100,7 +100,7 @@ class Tracer:
     def _warm_up(self, jobs: Sequence[Job]) -> None:
         """A GPU compiles kernels and captures graphs for each shape that it meets, so it gets a whole batch."""
         decoder, rows = self._rows(sorted(jobs, key=lambda job: -len(job.prompt))[: self.settings.batch_size])
-        passes = math.inf if self.traits.device.type == "cuda" else WARMUP_PASSES
+        passes = math.inf if self.info.device.type == "cuda" else WARMUP_PASSES
 
         def on_step(group: list[Row]) -> None:
             for row in group:
@@ -123,7 +123,7 @@ class Tracer:
             batch_size=settings.batch_size,
             graphs=settings.graphs,
         )
-        ends = () if self.plan.task.as_paper else self.traits.end_ids
+        ends = () if self.plan.task.as_paper else self.info.end_ids
         return decoder, decoder.answer_rows(self.plan.gen_length, self.plan.block_length, ends)
 
     def _run(self, decoder: Decoder, rows: list[Row], on_step: Callable[[list[Row]], None]) -> None:
@@ -133,7 +133,7 @@ class Tracer:
     def _confidence(self, row: Row, end_tokens: bool = False) -> np.ndarray:
         """In the order of the commits. End tokens are padding, of which a model is always sure."""
         counted = row.order >= 0
-        for end in () if end_tokens else self.traits.end_ids:
+        for end in () if end_tokens else self.info.end_ids:
             counted &= row.tokens != end
         return row.confidence[counted][np.argsort(row.order[counted], kind="stable")]
 
@@ -142,7 +142,7 @@ class Tracer:
 
     def _trace(self, row: Row, seconds: float, stopped: bool, backend: str) -> Trace:
         ids = row.tokens[row.start :].tolist()
-        answer = [token for token in text.before_end(ids, self.traits.end_ids) if token != row.mask_id]
+        answer = [token for token in text.before_end(ids, self.info.end_ids) if token != row.mask_id]
         positions, confidence = int(np.count_nonzero(row.order >= 0)), self._confidence(row)
         written = self._paper_text(ids) if self.plan.task.as_paper else text.to_text(self.tokenizer, answer)
         return Trace(
@@ -163,8 +163,8 @@ class Tracer:
     def _paper_text(self, ids: list[int]) -> str:
         """The authors cut at the end of text, and at an end of turn only where it is a stop string."""
         stops = self.plan.prompter.stops
-        ends = [token for token in self.traits.end_ids if self.tokenizer.convert_ids_to_tokens(token) in stops]
-        eos = self.traits.eos_ids if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+        ends = [token for token in self.info.end_ids if self.tokenizer.convert_ids_to_tokens(token) in stops]
+        eos = self.info.eos_ids if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
         return text.to_text(self.tokenizer, text.before_end(ids, {*eos, *ends}))
 
 

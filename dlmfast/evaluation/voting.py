@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import policies
-from .._checks import integer, one_of, real
+from ..utils.checks import integer, one_of, real
 
 STRATEGIES: dict[str, dict[str, Any]] = {
     "single": {},

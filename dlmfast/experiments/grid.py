@@ -16,12 +16,12 @@ from typing import Any
 
 import yaml
 
-from .._checks import one_of
 from ..evaluation.settings import FILES, Settings, policy_name
 from ..evaluation.source import BUNDLED
 from ..evaluation.tables import read_text
 from ..evaluation.tasks import TASKS
 from ..evaluation.voting import read_strategy
+from ..utils.checks import one_of
 
 if sys.version_info >= (3, 11):
     import tomllib

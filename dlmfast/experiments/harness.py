@@ -16,16 +16,17 @@ from lm_eval.api.registry import register_model
 from rich.console import Console
 from rich.progress import track
 
-from .. import __version__, policies, text
-from .._checks import integer, one_of, real, unknown
-from ..decoding.api import decode
+from .. import __version__, policies
+from ..engine.api import decode
 from ..evaluation import metrics
 from ..evaluation.run import BATCHES
 from ..evaluation.settings import Settings, policy_name
 from ..evaluation.source import Source
 from ..evaluation.tasks.base import cut
-from ..models.traits import describe
+from ..models.info import describe
 from ..policies.imported import read_policy
+from ..utils import text
+from ..utils.checks import integer, one_of, real, unknown
 from .likelihood import Scorer
 
 __all__ = ["DiffusionLM"]
@@ -74,10 +75,10 @@ class DiffusionLM(LM):
 
         source = Source(pretrained, device, dtype, None if revision is None else str(revision))
         (self.model, self.tokenizer), self.name = source.get(), source.name
-        self.traits = describe(self.model, torch.device("cpu"))
-        self._device = self.traits.device
-        mask_id = self.tokenizer.mask_token_id if self.traits.mask_id is None else self.traits.mask_id
-        self.scorer = Scorer(self.model, self.traits, mask_id, checked.batch_size, checked.cfg_scale)
+        self.info = describe(self.model, torch.device("cpu"))
+        self._device = self.info.device
+        mask_id = self.tokenizer.mask_token_id if self.info.mask_id is None else self.info.mask_id
+        self.scorer = Scorer(self.model, self.info, mask_id, checked.batch_size, checked.cfg_scale)
         self.counts: dict[str, Any] = dict.fromkeys(metrics.COUNTS, 0)
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
@@ -103,7 +104,7 @@ class DiffusionLM(LM):
         answers = []
         for request in _shown(requests, "scoring", disable_tqdm):
             context, target = self._encode_pair(*request.args)
-            self.traits.check_length(len(context) + len(target))
+            self.info.check_length(len(context) + len(target))
             rng = np.random.default_rng(self._seed(*request.args))
             estimate = self.scorer.estimate(context, target, self.draws, rng) if target else 0.0
             answers.append((estimate, self.scorer.is_greedy(context, target)))
@@ -138,7 +139,7 @@ class DiffusionLM(LM):
         if not self.counts["forwards"]:  # a warm-up, so that compiling kernels is not timed
             decode(self.model, prompts[: options["batch_size"]], seed=0, **options | self._short())
         result = decode(self.model, prompts, seed=seeds, **options)
-        kept = [text.before_end(row, self.traits.end_ids) for row in result.tokens.tolist()]
+        kept = [text.before_end(row, self.info.end_ids) for row in result.tokens.tolist()]
         counts = {"positions": int((result.order >= 0).sum()), "tokens": sum(map(len, kept)), "seconds": result.seconds}
         for name, count in (counts | {"forwards": int(result.forwards.sum())}).items():
             self.counts[name] += count
@@ -146,7 +147,7 @@ class DiffusionLM(LM):
 
     def _short(self) -> dict[str, Any]:
         """A GPU captures a graph for each shape, so only a CPU's warm-up can be cut short."""
-        return {} if self.traits.device.type == "cuda" else {"gen_length": 2}
+        return {} if self.info.device.type == "cuda" else {"gen_length": 2}
 
     def _encode(self, prompt: str) -> list[int]:
         # A chat template writes the opening token itself.
@@ -159,7 +160,7 @@ class DiffusionLM(LM):
 
     def _opening(self) -> list[int]:
         """What stands for an empty context."""
-        return [self.traits.eos_ids[0] if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
+        return [self.info.eos_ids[0] if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         # A word's token carries the space before it, so the context's last spaces go to the continuation.

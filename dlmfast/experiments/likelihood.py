@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..decoding.sampling import guide
-from ..models.traits import Traits
+from ..engine.sampling import guide
+from ..models.info import ModelInfo
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Scorer:
     """A context must hold at least one token: Dream predicts each position from the one before it."""
 
     model: Any
-    traits: Traits
+    info: ModelInfo
     mask_id: int
     batch_size: int
     cfg_scale: float = 0.0
@@ -60,6 +60,6 @@ class Scorer:
         ids = torch.cat([torch.tensor(context).expand(len(tails), -1), tails], 1)
         if self.cfg_scale:
             ids = torch.cat([ids, ids.masked_fill(torch.arange(ids.shape[1]) < len(context), self.mask_id)])
-        first = len(context) - self.traits.shift
-        logits = self.model(ids.to(self.traits.device)).logits[:, first : first + tails.shape[1]].float()
+        first = len(context) - self.info.shift
+        logits = self.model(ids.to(self.info.device)).logits[:, first : first + tails.shape[1]].float()
         return (guide(logits, self.cfg_scale) if self.cfg_scale else logits).log_softmax(-1)

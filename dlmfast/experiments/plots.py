@@ -6,7 +6,7 @@ import io
 import itertools
 import textwrap
 
-from ..text import printable
+from ..utils.text import printable
 from .report import Plot
 
 MARKERS = "osD^vPX"

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..text import printable
+from ..utils.text import printable
 from . import analysis
 from .report import Block, Heading, Plot, Table
 from .stored import Result

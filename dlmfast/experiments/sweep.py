@@ -17,7 +17,7 @@ from ..evaluation.run import Run
 from ..evaluation.source import Source
 from ..evaluation.tasks import TASKS
 from ..evaluation.workers import WorkerLost, Workers
-from ..text import printable
+from ..utils.text import printable
 from .grid import Entry
 
 INDEX = "sweep.json"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._checks import integer, real
+from ..utils.checks import integer, real
 
 FAMILIES = ("llada", "dream")
 
@@ -56,19 +56,19 @@ _NAMES = {
 @dataclass(frozen=True)
 class Architecture:
     family: str
-    width: int
+    hidden_size: int
     layers: int
     heads: int
     kv_heads: int
-    mlp_width: int
+    intermediate_size: int
     vocab: int
     norm_eps: float
     rope_theta: float
     tied_head: bool
 
     @property
-    def head_size(self) -> int:
-        return self.width // self.heads
+    def head_dim(self) -> int:
+        return self.hidden_size // self.heads
 
     def name(self, role: str, layer: int = 0) -> str:
         """The official name of the module with this role."""
@@ -76,7 +76,7 @@ class Architecture:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor of a checkpoint."""
-        width, kv, mlp = self.width, self.kv_heads * self.head_size, self.mlp_width
+        width, kv, mlp = self.hidden_size, self.kv_heads * self.head_dim, self.intermediate_size
         per_layer = {
             "attention_norm": (width,),
             "query": (width, width),

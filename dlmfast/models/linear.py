@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -27,10 +28,10 @@ class Linear(nn.Module):
         self.weight = frozen(_packed(weight))
         self.bias = None if bias is None else frozen(bias)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, ops: ModuleType) -> torch.Tensor:
         if self.weight.is_mkldnn:
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-        return nn.functional.linear(x, self.weight, self.bias)
+        return ops.linear(x, self.weight, self.bias)
 
     def _plain(self) -> torch.Tensor:
         return self.weight.to_dense() if self.weight.is_mkldnn else self.weight.detach()

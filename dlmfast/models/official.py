@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -17,11 +18,12 @@ class SideBySide(nn.Module):
         super().__init__()
         self.parts = nn.ModuleList(parts)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.cat([part(x) for part in self.parts], dim=-1)
+    def forward(self, x: torch.Tensor, ops: ModuleType) -> torch.Tensor:
+        outputs = [part(x) for part in self.parts]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
-class Borrowed:
+class SharedWeights:
     """`Weights` that call the object's own modules: nothing is copied or changed, and LoRA layers keep working."""
 
     def __init__(self, model: Any) -> None:
@@ -53,10 +55,10 @@ class Borrowed:
         return self.modules[name]
 
     def linear(self, names: Sequence[str]) -> nn.Module:
-        return self.modules[names[0]] if len(names) == 1 else SideBySide([self.modules[name] for name in names])
+        return SideBySide([self.modules[name] for name in names])
 
 
-class Taken(Borrowed):
+class MovedWeights(SharedWeights):
     """`Weights` that move the object's tensors out, a layer at a time, so that there is never a second copy."""
 
     def __init__(self, model: Any) -> None:

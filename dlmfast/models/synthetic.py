@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .architecture import read_architecture
+from .int8_linear import Int8Linear
 from .linear import Linear
 from .transformer import Transformer
 
@@ -32,9 +33,10 @@ DREAM_7B = dream_config(3584, 28, 28, 4, 18944, 152064)
 class RandomWeights:
     """Each tensor depends on its name alone, so two models built from one config on one device are the same."""
 
-    def __init__(self, config: dict[str, Any], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, config: dict[str, Any], device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
         self.arch = read_architecture(config)
         self.shapes, self.device, self.dtype = self.arch.shapes(), device, dtype
+        self.int8 = int8
 
     def tensor(self, name: str) -> torch.Tensor:
         shape = self.shapes[name]
@@ -57,10 +59,11 @@ class RandomWeights:
     def linear(self, names: Sequence[str]) -> nn.Module:
         biased = f"{names[0]}.bias" in self.shapes
         bias = torch.cat([self.tensor(f"{name}.bias") for name in names]) if biased else None
-        return Linear(torch.cat([self.tensor(f"{name}.weight") for name in names]), bias)
+        weight = torch.cat([self.tensor(f"{name}.weight") for name in names])
+        return Int8Linear(weight, bias, self.dtype) if self.int8 else Linear(weight, bias)
 
 
 def random_model(
-    config: dict[str, Any], device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    config: dict[str, Any], device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, int8: bool = False
 ) -> Transformer:
-    return Transformer(config, RandomWeights(config, torch.device(device), dtype))
+    return Transformer(config, RandomWeights(config, torch.device(device), dtype, int8))

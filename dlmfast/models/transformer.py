@@ -1,20 +1,19 @@
-"""One bidirectional transformer for LLaDA and Dream. Shapes: R rows, W tokens in a pass, T keys, N rows read."""
+"""One bidirectional transformer for LLaDA and Dream."""
 
 from __future__ import annotations
 
-import importlib
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import nn
 
 from .. import backends
-from . import layer_ops
 from .architecture import Architecture, read_architecture
+from .forward_batch import ForwardBatch, Segment, pack
+from .int8_linear import Int8Linear
 from .linear import frozen
 
 
@@ -25,20 +24,6 @@ class Weights(Protocol):
     def embedding(self, name: str) -> nn.Module: ...
     def linear(self, names: Sequence[str]) -> nn.Module:
         """One layer whose outputs are those of the named ones, side by side."""
-
-
-@dataclass
-class Window:
-    """The tokens of one forward pass, and what is wanted of it."""
-
-    ids: torch.Tensor  # [R, W]
-    positions: torch.Tensor  # [R, W]; also the column of each token's key and value
-    visible: torch.Tensor | None = None  # [R, T] bool: the keys that are not padding
-    read: torch.Tensor | None = None  # [R, N] into the R * W tokens: the last layer runs on these alone
-    keep: torch.Tensor | None = None  # [M] into those R * N: after its attention, on these alone
-    cache: torch.Tensor | None = None  # [layers, 2, slots, KV heads, capacity, head size]
-    fill: torch.Tensor | None = None  # [R]: a whole-sequence pass stores its keys and values in these slots
-    reuse: int = 0  # T, when the pass instead attends to slots 0 to R - 1 and overwrites its own columns there
 
 
 class Output(NamedTuple):
@@ -84,7 +69,7 @@ class Transformer(nn.Module):
         return self.final_norm.dtype
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> Output:
-        """Logits [R, W, V] as the official class returns them; Dream's are not shifted. Mask: 1 for a real token."""
+        """Logits [batch, length, V] as the official class gives them, so unshifted. The mask is 1 at real tokens."""
         if input_ids.ndim != 2 or not input_ids.numel() or input_ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(
                 f"input_ids must be integers [batch, length], not {input_ids.dtype} {list(input_ids.shape)}"
@@ -93,70 +78,54 @@ class Transformer(nn.Module):
             raise ValueError(f"input_ids holds an id outside the vocabulary of {self.arch.vocab} tokens")
         if attention_mask is not None and getattr(attention_mask, "shape", None) != input_ids.shape:
             raise ValueError(f"attention_mask must be a tensor with the shape of input_ids, {list(input_ids.shape)}")
-        visible = None if attention_mask is None or attention_mask.all() else attention_mask.to(self.device) != 0
-        positions = torch.arange(input_ids.shape[1], device=self.device).repeat(len(input_ids), 1)
+        real = np.ones(input_ids.shape, bool) if attention_mask is None else (attention_mask != 0).cpu().numpy()
+        # Attention sees a row's first tokens, so the real ones move to the front. Each keeps its position.
+        order = np.argsort(~real, axis=1, kind="stable")
+        rows = zip(input_ids.cpu().numpy(), order, real.sum(1), strict=True)
+        arrays = pack([Segment(ids[at], 0, max(count, 1), np.argsort(at)) for ids, at, count in rows])
+        arrays[1] = order.ravel()
+        tensors: list[Any] = [torch.from_numpy(array).to(self.device) for array in arrays]
+        batch = ForwardBatch._make([*tensors, (order.shape[1], order.shape[1]), None])
         backend = backends.resolve("auto", self.device).name if self.device.type in ("cpu", "cuda") else "torch"
-        return Output(self.logits(Window(input_ids.to(self.device), positions, visible), backend))
+        return Output(self.logits(batch, backend).unflatten(0, input_ids.shape))
 
     @torch.no_grad()
-    def logits(self, window: Window, backend: str) -> torch.Tensor:
-        """[M, V] with `window.keep`, else [R, W, V]. No host read, and no shape that depends on a value."""
+    def logits(self, batch: ForwardBatch, backend: str) -> torch.Tensor:
+        """[M, V]. With the triton back end there is no host read, and no shape that depends on a value."""
+        ops = backends.layer_ops(backend, self.device, self.dtype)
         # Under a caller's autocast the products would change dtype, and no longer match the cache.
         with torch.autocast(self.device.type, enabled=False):
-            hidden = self._hidden(window, layer_ops_for(backend, self.device, self.dtype))
-            return nn.functional.linear(hidden, self.embedding.weight) if self.head is None else self.head(hidden)  # type: ignore[arg-type]
+            hidden = self._hidden(batch, ops)
+            return ops.linear(hidden, self.embedding.weight, None) if self.head is None else self.head(hidden, ops)
 
-    def _hidden(self, window: Window, ops: ModuleType) -> torch.Tensor:
-        arch, (rows, width), cache = self.arch, window.ids.shape, window.cache
-        x, update = self.embedding(window.ids), None
-        cos, sin = self._rotation(window.positions)
-        bias = None
-        if window.visible is not None:
-            bias = x.new_zeros(window.visible.shape).masked_fill_(~window.visible, -math.inf)[:, None, None]
-        fresh = x.new_empty((2, rows, arch.kv_heads, 0 if window.reuse else width, arch.head_size))
+    def _hidden(self, batch: ForwardBatch, ops: ModuleType) -> Any:
+        arch, int8 = self.arch, isinstance(self.layers[0].qkv, Int8Linear)
+        x, update = self.embedding(batch.input_ids), None
+        cos, sin = self._rotation(batch.positions)
+        attention = ops.Attention(batch.spans[0], batch.key_counts, batch.max_queries[0])
+        # Without a cache, each layer's keys and values overwrite those of the layer before.
+        scratch = x.new_empty((2, arch.kv_heads, len(x), arch.head_dim)) if batch.kv_cache is None else None
+        caches = [scratch] * arch.layers if batch.kv_cache is None else batch.kv_cache
 
-        for index, layer in enumerate(self.layers):
-            keys, values = cache[index, :, :rows] if cache is not None and window.reuse else fresh
-            normed = ops.add_norm(x, update, layer.attention_norm, arch.norm_eps)
-            queries = ops.rope(layer.qkv(normed), cos, sin, keys, values, window.positions)
-            if cache is not None and window.fill is not None:
-                cache[index, :, :, :, :width].index_copy_(1, window.fill, fresh)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            normed = ops.add_norm(x, update, layer.attention_norm, arch.norm_eps, int8)
+            queries = ops.rope(layer.qkv(normed, ops), cos, sin, arch.head_dim, cache, batch.slot_mapping)
             if layer.query is not None:
-                if window.read is not None:
-                    x, normed, cos, sin = (each.flatten(0, 1)[window.read] for each in (x, normed, cos, sin))
-                queries = ops.rope(layer.query(normed), cos, sin)
-            attended = _attend(
-                queries, keys[:, :, : window.reuse or width], values[:, :, : window.reuse or width], bias
-            )
-            if layer.query is not None and window.keep is not None:
-                x, attended = x.flatten(0, 1)[window.keep], attended.flatten(0, 1)[window.keep]
-            normed = ops.add_norm(x, layer.out(attended), layer.mlp_norm, arch.norm_eps)
-            update = layer.down(ops.swiglu(layer.gate_up(normed)))
-        return ops.add_norm(x, update, self.final_norm, arch.norm_eps)
+                x, cos, sin, key_counts = (each[batch.logits_indices] for each in (x, cos, sin, batch.key_counts))
+                normed = ops.add_norm(x, None, layer.attention_norm, arch.norm_eps, int8)
+                queries = ops.rope(layer.query(normed, ops), cos, sin, arch.head_dim)
+                attention = ops.Attention(batch.spans[1], key_counts, batch.max_queries[1])
+            update = layer.out(attention(queries, *cache), ops)
+            normed = ops.add_norm(x, update, layer.mlp_norm, arch.norm_eps, int8)
+            update = layer.down(ops.swiglu(layer.gate_up(normed, ops), int8), ops)
+        return ops.add_norm(x, update, self.final_norm, arch.norm_eps, int8)
 
     def _rotation(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         # Computed for each pass: a stored table would have a length limit, and `.to(bfloat16)` would round it.
-        size = self.arch.head_size
+        size = self.arch.head_dim
         exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
         # Not `theta ** exponents`, which in older torch copies theta to the device, and so cannot be captured.
         angles = positions[..., None] * torch.pow(self.arch.rope_theta, exponents).reciprocal()
         # LLaDA rotates in fp32, Dream in the model's dtype.
         dtype = self.dtype if self.arch.family == "dream" else torch.promote_types(self.dtype, torch.float32)
         return angles.cos().to(dtype), angles.sin().to(dtype)
-
-
-def _attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    rows, heads, width, size = queries.shape
-    # With no causal mask, the query heads that share a KV head are just more queries of it: nothing is repeated.
-    grouped = queries.reshape(rows, keys.shape[1], -1, size)
-    attended = nn.functional.scaled_dot_product_attention(grouped, keys, values, attn_mask=bias)
-    return attended.unflatten(2, (-1, width)).permute(0, 3, 1, 2, 4).reshape(rows, width, heads * size)
-
-
-def layer_ops_for(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
-    """The back end's fused layer operations, where it has them for this dtype."""
-    if backend == "triton" and dtype != torch.float64:
-        return importlib.import_module("..kernels.layer", __package__)
-    if backend == "cpu" and device.type == "cpu" and dtype == torch.float32:
-        return importlib.import_module(".cpu_layer_ops", __package__)
-    return layer_ops

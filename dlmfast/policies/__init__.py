@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from .._checks import one_of
+from ..utils.checks import one_of
 from . import rules
 from .base import Policy
 from .dico import Dico

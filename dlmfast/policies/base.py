@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 if TYPE_CHECKING:
     import numpy as np
 
-    from ..scores import Block, Scores
+    from ..scoring.scores import BlockScores, Scores
 
 
 @dataclass(frozen=True)
@@ -42,4 +42,4 @@ class Choice(NamedTuple):
 class Selector(Protocol):
     """Follows one row on the host: how the loop runs each policy that the kernels do not apply themselves."""
 
-    def advance(self, block: Block, state: RowState) -> Choice: ...
+    def advance(self, block: BlockScores, state: RowState) -> Choice: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ..scores import Block, Scores
+from ..scoring.scores import BlockScores, Scores
 from .base import Choice, Policy, RowState
 
 
@@ -13,7 +13,7 @@ class CustomSelector:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
 
-    def advance(self, block: Block, state: RowState) -> Choice:
+    def advance(self, block: BlockScores, state: RowState) -> Choice:
         # Copies, so that a policy may edit or keep them.
         scores = Scores(torch.from_numpy(block.token.copy()), *torch.from_numpy(block.values.copy()))
         wanted = self._positions(self.policy.select(scores, state), len(block.token))

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._checks import integer, one_of, real
+from ..utils.checks import integer, one_of, real
 from . import rules
 from .base import Choice, RowState
 
 if TYPE_CHECKING:
-    from ..scores import Block
+    from ..scoring.scores import BlockScores
 
 Zone = tuple[int, int]  # first and last position
 
@@ -60,7 +60,7 @@ class DicoSelector:
         self.params = params
         self.phases: Generator[bool] | None = None
 
-    def advance(self, block: Block, state: RowState) -> Choice:
+    def advance(self, block: BlockScores, state: RowState) -> Choice:
         self.block, self.state = block, state
         self.masked = block.token >= 0
         self.choice, self.steps = Choice(np.empty(0, np.int64)), 0

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._checks import integer, real
+from ..utils.checks import integer, real
 
 if TYPE_CHECKING:
-    from ..scores import Block
+    from ..scoring.scores import BlockScores
 
 # From Fast-dLLM's rule as the DiCo release runs it.
 FACTOR_SLACK = 1e-6
@@ -43,7 +43,7 @@ def margin(margin: float = 3.0, sure: float = 0.98) -> Rule:
     return Rule("margin", real("margin", margin), real("sure", sure, most=1))
 
 
-def apply(rule: Rule, block: Block, among: np.ndarray) -> np.ndarray:
+def apply(rule: Rule, block: BlockScores, among: np.ndarray) -> np.ndarray:
     """The positions in `among` that the rule picks; possibly none. All comparisons are in fp32."""
     limit = np.float32(rule.limit)
     if rule.name == "threshold":
@@ -62,7 +62,7 @@ def apply(rule: Rule, block: Block, among: np.ndarray) -> np.ndarray:
     return ranked[: int(n[cost <= limit].max(initial=0))]
 
 
-def select(rule: Rule, block: Block, among: np.ndarray) -> np.ndarray:
+def select(rule: Rule, block: BlockScores, among: np.ndarray) -> np.ndarray:
     """The same, with the top-1 where the rule picks nothing."""
     picks = apply(rule, block, among)
     return picks if len(picks) else block.ranked(among)[:1]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..scores import Block
+from ..scoring.scores import BlockScores
 from .base import Choice, RowState, Selector
 
 
@@ -46,7 +46,7 @@ class _LladaSelector:
         self.schedule, self.random = schedule, random
         self.steps_left = 0
 
-    def advance(self, block: Block, state: RowState) -> Choice:
+    def advance(self, block: BlockScores, state: RowState) -> Choice:
         schedule, masked = self.schedule, block.masked()
         if self.random is None:
             ranked = block.ranked(masked)
@@ -102,14 +102,14 @@ class DreamSelector:
         self.shares = np.append(1 - times[1:-1] / times[:-2], np.float32(1))
         self.commits: list[tuple[int, np.ndarray]] = []  # step and positions, for the history
 
-    def advance(self, block: Block, state: RowState) -> Choice:
+    def advance(self, block: BlockScores, state: RowState) -> Choice:
         masked, step = block.masked(), state.steps
         while not len(picks := self._pick(block, masked, self.shares[step])) and not self.schedule.every_step:
             step += 1
         self.commits.append((step, picks))
         return Choice(picks, step + 1 - state.steps)
 
-    def _pick(self, block: Block, masked: np.ndarray, share: np.float32) -> np.ndarray:
+    def _pick(self, block: BlockScores, masked: np.ndarray, share: np.float32) -> np.ndarray:
         key = block.confidence[masked].astype(np.float64)
         if self.random is not None and self.schedule.alg == "origin":
             return masked[self.random.random(len(masked)) < share]

@@ -14,7 +14,7 @@ from rich.text import Text
 from .pieces import END, Pieces
 
 if TYPE_CHECKING:
-    from ..decoding.result import Step
+    from ..engine.result import Step
 
 MASK = "░"
 COLOURS = [(0.9, "green"), (0.6, "yellow"), (0.0, "red")]

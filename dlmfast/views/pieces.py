@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from ..text import printable
+from ..utils.text import printable
 
 END = "¶"
 

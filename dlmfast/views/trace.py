@@ -7,12 +7,12 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._files import write_whole
-from ..text import printable
+from ..utils.files import write_whole
+from ..utils.text import printable
 from .pieces import Pieces
 
 if TYPE_CHECKING:
-    from ..decoding.result import Result, Step
+    from ..engine.result import Result, Step
 
 FORMAT, VERSION = "dlmfast-trace", 1
 

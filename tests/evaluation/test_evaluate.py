@@ -16,13 +16,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import dlmfast
-from dlmfast import text
-from dlmfast.decoding.row import Work
+from dlmfast.engine.row import Work
 from dlmfast.evaluation import evaluate, traces
 from dlmfast.evaluation.flops import read_shape
 from dlmfast.evaluation.metrics import wilson
 from dlmfast.evaluation.settings import policy_name
 from dlmfast.evaluation.voting import read_strategy
+from dlmfast.utils import text
 
 
 @pytest.fixture(scope="module")

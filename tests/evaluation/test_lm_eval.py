@@ -11,8 +11,8 @@ import torch
 from evaluation_support import DREAM, LLADA, ROWS, read_rows, write_rows
 
 import dlmfast
-from dlmfast import text
 from dlmfast.experiments.harness import DiffusionLM
+from dlmfast.utils import text
 
 
 def requests(*pairs):
@@ -63,7 +63,7 @@ def test_generate_until_is_decode_cut_at_the_stop():
     lm = DiffusionLM.create_from_arg_string(arguments, {"device": "cpu", "batch_size": "2"})
     policy, prompts = "dico:guidance=none,rule=threshold,seeds=2", ["A short one", "And a longer question?"]
     result = dlmfast.decode(lm.model, lm.tokenizer(prompts)["input_ids"], 16, policy=policy)
-    whole = [text.to_text(lm.tokenizer, text.before_end(row, lm.traits.end_ids)) for row in result.tokens.tolist()]
+    whole = [text.to_text(lm.tokenizer, text.before_end(row, lm.info.end_ids)) for row in result.tokens.tolist()]
     stop = whole[1][3:5]
     answers = lm.generate_until(requests((prompts[0], {"until": []}), (prompts[1], {"until": ["never", stop]})))
     assert answers == [whole[0], whole[1].partition(stop)[0]]

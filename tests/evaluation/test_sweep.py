@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from evaluation_support import DREAM, LLADA, ROWS, cli, outcomes, refusal, write_rows
 
-from dlmfast import loading
 from dlmfast.evaluation.settings import policy_name
 from dlmfast.experiments.analysis import published
 from dlmfast.experiments.grid import Overrides, read_grid
+from dlmfast.loading import api as loading
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 GRID = f"""

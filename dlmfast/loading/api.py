@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ._checks import one_of, token_id
-from .compat.dream import diffusion_generate
-from .models import checkpoint
-from .models.architecture import family_of, read_architecture
-from .models.masked_lm import load_masked_lm
-from .models.official import Taken
-from .models.tokenizer import load_tokenizer, special_ids
-from .models.traits import unwrap
-from .models.transformer import Transformer, Weights
+from ..compat.dream import diffusion_generate
+from ..models.architecture import family_of, read_architecture
+from ..models.info import unwrap
+from ..models.masked_lm import load_masked_lm
+from ..models.official import MovedWeights
+from ..models.tokenizer import load_tokenizer, special_ids
+from ..models.transformer import Transformer, Weights
+from ..utils.checks import one_of, token_id
+from . import checkpoint
 
 DTYPES = {
     "auto": None,
@@ -81,7 +81,7 @@ def convert(model: Any, *, eot_id: int | None = None) -> Any:
     if isinstance(model, Transformer):
         return model
     try:
-        weights = Taken(unwrap(model))
+        weights = MovedWeights(unwrap(model))
     except ValueError as error:
         raise ValueError(f"this model cannot be converted: {error}") from None
     if eot_id is not None:

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._checks import token_id
 from ..models import masked_lm
-from ..models.traits import Traits
+from ..models.info import ModelInfo
+from ..utils.checks import token_id
 from .forward import Plan, Query, padded
 
 
 class ForeignForward:
     cached = False
 
-    def __init__(self, model: Any, traits: Traits) -> None:
-        self.model, self.traits = model, traits
+    def __init__(self, model: Any, info: ModelInfo) -> None:
+        self.model, self.info = model, info
         self.narrow = masked_lm.can_narrow(model)
         if isinstance(model, nn.Module) and any(
             isinstance(m, nn.Dropout) and m.training and m.p for m in model.modules()
@@ -40,7 +40,7 @@ class ForeignForward:
     def _run(self, queries: Sequence[Query], order: np.ndarray) -> torch.Tensor:
         lengths = np.array([len(query.tokens) for query in queries])
         line = np.repeat(np.arange(len(queries)), [len(query.wanted) for query in queries])[order]
-        source = np.maximum(np.concatenate([query.wanted for query in queries])[order] - self.traits.shift, 0)
+        source = np.maximum(np.concatenate([query.wanted for query in queries])[order] - self.info.shift, 0)
         if lengths.min() == lengths.max() or self._ignores_padding:
             return self._logits([query.tokens for query in queries], line, source)
 
@@ -56,26 +56,26 @@ class ForeignForward:
     def _logits(self, rows: list[np.ndarray], line: np.ndarray, source: np.ndarray) -> torch.Tensor:
         """Logits [len(line), V] at these lines and positions of the rows, which are padded on the right."""
         lengths = np.array([len(row) for row in rows])
-        ids = padded(rows, (len(rows), lengths.max()), self.traits.pad_id or 0)
+        ids = padded(rows, (len(rows), lengths.max()), self.info.pad_id or 0)
         real = None if lengths.min() == lengths.max() else np.arange(lengths.max()) < lengths[:, None]
         if self.narrow:
-            index = torch.from_numpy(line * ids.shape[1] + source).to(self.traits.device)
+            index = torch.from_numpy(line * ids.shape[1] + source).to(self.info.device)
             return self._call(masked_lm.narrowed(self.model, index), ids, real, (1, len(index)))[0]
         return self._call(self.model, ids, real, ids.shape)[torch.from_numpy(line), torch.from_numpy(source)]
 
     def _call(self, model: Any, ids: np.ndarray, real: np.ndarray | None, shape: tuple[int, ...]) -> torch.Tensor:
         options = {}
         if real is not None:
-            mask = torch.from_numpy(real).to(self.traits.device)
+            mask = torch.from_numpy(real).to(self.info.device)
             # Dream hands its mask to SDPA unconverted, so it must be bool [R, 1, T, T].
-            dream = self.traits.family == "dream"
+            dream = self.info.family == "dream"
             options["attention_mask"] = mask[:, None, None].expand(-1, 1, ids.shape[1], -1) if dream else mask.long()
         # A bare callable does not tell its vocabulary, so its ids can only be checked by what it does with them.
-        largest = int(ids.max()) if self.traits.vocab is None else 0
+        largest = int(ids.max()) if self.info.vocab is None else 0
         try:
-            output = model(torch.from_numpy(ids).to(self.traits.device), **options)
+            output = model(torch.from_numpy(ids).to(self.info.device), **options)
         except IndexError as error:
-            if self.traits.vocab is not None:
+            if self.info.vocab is not None:
                 raise
             raise ValueError(
                 f"the model raised IndexError ({error}) on {ids.shape[1]} tokens with ids up to {largest}; "
@@ -94,8 +94,8 @@ class ForeignForward:
     @functools.cached_property
     def _ignores_padding(self) -> bool:
         """Older LLaDA classes accept attention_mask and drop it, so theirs must be shown to work."""
-        if self.traits.family is None:
-            return self.traits.model_type in masked_lm.WELL_BEHAVED
+        if self.info.family is None:
+            return self.info.model_type in masked_lm.WELL_BEHAVED
         ids = np.array([[1, 2, 3, 4, 0, 0, 0, 0], [1, 2, 3, 4, 4, 3, 2, 1]])
         try:
             first, second = self._call(self.model, ids, np.tile(np.arange(8) < 4, (2, 1)), ids.shape)[:, :4].float()

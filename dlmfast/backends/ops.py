@@ -7,14 +7,14 @@ import math
 import numpy as np
 import torch
 
-from . import backends, policies
-from ._checks import token_id
-from .backends.base import Job
-from .policies.base import Policy, RowState
-from .policies.custom import CustomSelector
-from .policies.dico import Dico
-from .policies.rules import Rule
-from .scores import BAD_LOGITS, BAD_LOGITS_CAUSE, Block, Scores, Sheet
+from .. import backends, policies
+from ..policies.base import Policy, RowState
+from ..policies.custom import CustomSelector
+from ..policies.dico import Dico
+from ..policies.rules import Rule
+from ..scoring.buffers import SamplerInput, SamplerOutput
+from ..scoring.scores import BAD_LOGITS, BAD_LOGITS_CAUSE, BlockScores, Scores
+from ..utils.checks import token_id
 
 
 def score(logits: torch.Tensor, backend: str = "auto", *, mask_id: int | None = None, check: bool = True) -> Scores:
@@ -25,12 +25,12 @@ def score(logits: torch.Tensor, backend: str = "auto", *, mask_id: int | None = 
     waits, and such a row gets token -2 and NaN scores.
     """
     rows = _as_rows(logits)
-    job = Job(rows, -1 if mask_id is None else token_id("mask_id", mask_id, rows.shape[2]))
-    sheet = backends.resolve(backend, rows.device).decide(job)
+    job = SamplerInput(rows, -1 if mask_id is None else token_id("mask_id", mask_id, rows.shape[2]))
+    output = backends.resolve(backend, rows.device).decide(job)
     shape = logits.shape[:-1]
     if check:
-        _check_logits(sheet, shape)
-    return Scores(sheet.token.view(shape), *sheet.values.view(4, *shape))
+        _check_logits(output, shape)
+    return Scores(output.token.view(shape), *output.values.view(4, *shape))
 
 
 def unmask(
@@ -55,20 +55,20 @@ def unmask(
     rows = _as_rows(logits)
     _check_tokens(tokens, logits)
     grid = torch.atleast_2d(tokens)
-    job = Job(rows, token_id("mask_id", mask_id, rows.shape[2]), grid)
-    sheet = backends.resolve(backend, rows.device).decide(job, chosen if isinstance(chosen, Rule) else None)
+    job = SamplerInput(rows, token_id("mask_id", mask_id, rows.shape[2]), grid)
+    output = backends.resolve(backend, rows.device).decide(job, chosen if isinstance(chosen, Rule) else None)
 
     if not isinstance(chosen, Rule):
         if check:
-            _check_logits(sheet, tokens.shape)
-        _apply_custom(chosen, job, sheet)
+            _check_logits(output, tokens.shape)
+        _apply_custom(chosen, job, output)
     elif check:
         try:
-            _check_logits(sheet, tokens.shape)
+            _check_logits(output, tokens.shape)
         except ValueError:
-            grid.masked_fill_(sheet.picked, job.mask_id)
+            grid.masked_fill_(output.picked, job.mask_id)
             raise
-    return sheet.picked.view(tokens.shape)
+    return output.picked.view(tokens.shape)
 
 
 def readable(logits: torch.Tensor) -> torch.Tensor:
@@ -103,21 +103,21 @@ def _check_tokens(tokens: torch.Tensor, logits: torch.Tensor) -> None:
         raise ValueError("tokens is an expanded view, whose entries share memory; clone it first")
 
 
-def _check_logits(sheet: Sheet, shape: torch.Size) -> None:
-    bad = np.flatnonzero(sheet.read()[0] == BAD_LOGITS)
+def _check_logits(output: SamplerOutput, shape: torch.Size) -> None:
+    bad = np.flatnonzero(output.read()[0] == BAD_LOGITS)
     if len(bad):
         where = [int(index) for index in np.unravel_index(bad[0], shape or (1,))]
         place = f"row {where[0]}, position {where[1]}" if len(where) == 2 else f"row {', '.join(map(str, where))}"
         raise ValueError(f"the logits of {place} {BAD_LOGITS_CAUSE}")
 
 
-def _apply_custom(policy: Policy, job: Job, sheet: Sheet) -> None:
-    token, values, _ = sheet.read()
-    picked = np.zeros(sheet.shape, bool)
+def _apply_custom(policy: Policy, job: SamplerInput, output: SamplerOutput) -> None:
+    token, values, _ = output.read()
+    picked = np.zeros(output.shape, bool)
     for row, flags in enumerate(picked):
-        block = Block(token[row], values[:, row])
+        block = BlockScores(token[row], values[:, row])
         if masks := len(block.masked()):
             state = RowState(gen_length=len(flags), block_start=0, unmasked=len(flags) - masks, steps=0)
             flags[CustomSelector(policy).advance(block, state).picks] = True
-    sheet.picked.copy_(torch.from_numpy(picked))
-    job.write_back(sheet)
+    output.picked.copy_(torch.from_numpy(picked))
+    job.write_back(output)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import __version__, backends
+from .. import __version__, backends
 
 
 def hardware() -> dict[str, Any]:

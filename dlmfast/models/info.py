@@ -13,7 +13,7 @@ from .architecture import family_of
 
 
 @dataclass(frozen=True)
-class Traits:
+class ModelInfo:
     """None stands for what the model does not tell."""
 
     model_type: str | None
@@ -51,7 +51,7 @@ class Traits:
         warnings.warn(f"{sizes}, past the model's nominal length of {self.max_length}; quality may fall", stacklevel=4)
 
 
-def describe(model: Any, default_device: torch.device) -> Traits:
+def describe(model: Any, default_device: torch.device) -> ModelInfo:
     if not callable(model):
         hint = "; pass what dlmfast.load returns first" if isinstance(model, str | tuple) else ""
         raise ValueError(f"model must map ids to logits, and a {type(model).__name__} is not callable{hint}")
@@ -67,7 +67,7 @@ def describe(model: Any, default_device: torch.device) -> Traits:
     vocab = field("embedding_size", "vocab_size") if family_of(model_type) == "llada" else field("vocab_size")
     eos = field("eos_token_id")
     learned = None if config is None or family_of(model_type) else _learned_positions(inner)
-    return Traits(
+    return ModelInfo(
         model_type=model_type,
         device=_device(inner, default_device),
         vocab=vocab,

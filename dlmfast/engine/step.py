@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from .._checks import token_id
-from ..backends.base import Backend, Job
-from ..ops import readable
+from ..backends.base import Backend
+from ..backends.ops import readable
 from ..policies.rules import Rule
-from ..scores import Sheet
+from ..scoring.buffers import SamplerInput, SamplerOutput
+from ..utils.checks import token_id
 from .forward import Forward, Query
 from .graphs import Workspace, bucket, row_bucket
 from .row import Row
@@ -37,7 +37,7 @@ def step(
     source: torch.Tensor,
     uniform: torch.Tensor,
     *inputs: torch.Tensor,
-) -> Sheet:
+) -> SamplerOutput:
     """The function that a CUDA graph captures. `source` [rows, block] holds each masked position's row of logits."""
     logits = readable(forward(*inputs)).to(source.device)
     # A bare callable shows its vocabulary only now, and the kernels index by these ids.
@@ -45,7 +45,7 @@ def step(
     token_id("the banned id", max(decision.sampling.banned.ids, default=0), logits.shape[1])
     if decision.cfg_scale:
         logits = guide(logits, decision.cfg_scale)
-    job = Job(
+    job = SamplerInput(
         logits.expand(len(source), -1, -1),
         decision.mask_id,
         source=source,
@@ -62,7 +62,7 @@ class Stepper:
     def __init__(self, forward: Forward, decision: Decision, space: Workspace) -> None:
         self.forward, self.decision, self.space = forward, decision, space
 
-    def __call__(self, rows: list[Row]) -> Sheet:
+    def __call__(self, rows: list[Row]) -> SamplerOutput:
         masked = [row.masked() for row in rows]
         queries = [Query(row, row.tokens, row.block_start + at) for row, at in zip(rows, masked, strict=True)]
         if self.decision.cfg_scale:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from .. import policies
-from .._checks import token_id
-from ..backends.base import Banned
 from ..policies.base import Policy
+from ..scoring.buffers import Banned
+from ..utils.checks import token_id
 from .decoder import Decoder
 from .layout import Layout
 from .prompts import read_prompts
@@ -130,17 +130,17 @@ def _run(
 
 
 def end_ids(decoder: Decoder, eos_id: Any) -> list[int]:
-    traits = decoder.traits
+    info = decoder.info
     if eos_id is None:
-        return list(traits.end_ids)
-    ids = _ids("eos_id", eos_id, traits.vocab)
+        return list(info.end_ids)
+    ids = _ids("eos_id", eos_id, info.vocab)
     if decoder.mask_id in ids:
         raise ValueError(f"eos_id {decoder.mask_id} is the mask token, which is never committed")
     return ids
 
 
 def _banned(decoder: Decoder, ids: Any) -> Banned:
-    return Banned(tuple(sorted(set(_ids("banned_ids", () if ids is None else ids, decoder.traits.vocab)))))
+    return Banned(tuple(sorted(set(_ids("banned_ids", () if ids is None else ids, decoder.info.vocab)))))
 
 
 def _ids(name: str, value: Any, vocab: int | None) -> list[int]:

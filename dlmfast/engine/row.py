@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..policies.base import Choice, RowState, Selector
-from ..scores import BAD_LOGITS, BAD_LOGITS_CAUSE, Block
+from ..scoring.scores import BAD_LOGITS, BAD_LOGITS_CAUSE, BlockScores
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Row:
         self.work = Work()
         self.selector: Selector | None = None  # None: the back end applies a rule
         self.random: np.random.Generator | None = None
-        self.latest: tuple[int, Block, Choice]  # the last step: its block's start, scores and choice
+        self.latest: tuple[int, BlockScores, Choice]  # the last step: its block's start, scores and choice
         self.memory: dict[str, Any] = {}
         self.block_start = self.block_stop = self._settled = self.start
         self.done, self.opens_block = False, True
@@ -64,7 +64,7 @@ class Row:
     def commit(self, token: np.ndarray, values: np.ndarray, picked: np.ndarray) -> None:
         """Takes one forward pass's decision. The arrays may be longer than the block."""
         length = self.block_stop - self.block_start
-        block = Block(token[:length], values[:, :length])
+        block = BlockScores(token[:length], values[:, :length])
         if block.token.min() == BAD_LOGITS:
             position = self.block_start - self.start + block.token.argmin()
             raise ValueError(

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import backends
-from .backends import selfcheck
-from .backends.selfcheck import Mismatch
-from .decoding.api import decode
-from .models import layer_ops
-from .models.synthetic import dream_config, llada_config, random_model
-from .models.transformer import layer_ops_for
+from .. import backends
+from ..backends import layer_reference, selfcheck
+from ..backends.layer_check import check_layer_kernels
+from ..backends.selfcheck import Mismatch
+from ..engine.api import decode
+from ..models.synthetic import dream_config, llada_config, random_model
 
 CPU = torch.device("cpu")
 
@@ -50,16 +49,16 @@ def examine() -> Iterator[Finding]:
 def _checks(name: str, device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
     backend = backends.resolve(name, device)
     if name == "cpu":
-        from . import _native
-        from .backends.cpu import CpuBackend
+        from .. import _native
+        from ..backends.cpu import CpuBackend
 
         for simd in _native.simd_targets():
             yield f"score and select, {simd}", functools.partial(selfcheck.check_decisions, CpuBackend(simd), device)
     elif (name, device) != ("torch", CPU):
         yield "score and select", functools.partial(selfcheck.check_decisions, backend, device)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        if (ops := layer_ops_for(name, device, dtype)) is not layer_ops:
-            yield f"layer kernels, {dtype}", functools.partial(selfcheck.check_layer_kernels, ops, device, dtype)
+        if (ops := backends.layer_ops(name, device, dtype)) is not layer_reference:
+            yield f"layer kernels, {dtype}", functools.partial(check_layer_kernels, ops, device, dtype)
     # In the interpreter a decode takes seconds, so there the fixed-buffer one stands for both.
     if name != "triton" or device != CPU:
         yield "decoding, eager", functools.partial(_check_decoding, name, device, False)

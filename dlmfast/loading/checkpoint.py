@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from .architecture import Architecture
-from .linear import Linear
+from ..models.architecture import Architecture
+from ..models.linear import Linear
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ..models.transformer import Transformer
-from ..scores import Sheet
+from ..scoring.buffers import SamplerOutput
 
 # A pass over more tokens is bound by arithmetic, not by launches. It runs eagerly at its exact size, which also
 # spares it the padding and the attention mask that a bucket would bring.
@@ -22,7 +22,7 @@ GRAPH_TOKENS = 512
 # A workspace that collects more than this starts afresh.
 MAX_GRAPHS = 64
 
-StepFunction = Callable[..., Sheet]
+StepFunction = Callable[..., SamplerOutput]
 
 _capture_lock = threading.Lock()  # torch allows one capture at a time in a process
 _idle: weakref.WeakKeyDictionary[Transformer, Workspace] = weakref.WeakKeyDictionary()
@@ -47,20 +47,18 @@ class Workspace:
         self.weights: Hashable = None
         self._forget_graphs()
 
-    def cache_for(self, model: Transformer, slots: int, columns: int) -> torch.Tensor:
-        if self.cache is not None and self.cache.shape[2] >= slots and self.cache.shape[4] >= columns:
-            # Hidden columns are still multiplied by their weight of 0, so a NaN from an earlier call must go.
-            return self.cache.zero_()
-        self._forget_graphs()
-        self.cache = None  # freed first
-        shape = (model.arch.layers, 2, slots, model.arch.kv_heads, columns, model.arch.head_size)
-        self.cache = torch.zeros(shape, dtype=model.dtype, device=self.device)
+    def cache_for(self, model: Transformer, slots: int) -> torch.Tensor:
+        if self.cache is None or self.cache.shape[3] < slots:
+            self._forget_graphs()
+            self.cache = None  # freed first
+            shape = (model.arch.layers, 2, model.arch.kv_heads, slots, model.arch.head_dim)
+            self.cache = torch.empty(shape, dtype=model.dtype, device=self.device)
         return self.cache
 
-    def launch(self, function: StepFunction, inputs: Sequence[np.ndarray], key: Hashable) -> Sheet:
+    def launch(self, function: StepFunction, inputs: Sequence[np.ndarray], key: Hashable) -> SamplerOutput:
         """Calls `function` on the int64 `inputs`, which reach the device in one copy that the host does not wait for.
 
-        With a key, the function of the first such call is captured and replayed. Read the sheet before the next call.
+        With a key, the function of the first such call is captured and replayed. Read the output before the next call.
         """
         packed = _pack(inputs, self.device)
         shapes = tuple(array.shape for array in inputs)
@@ -76,11 +74,11 @@ class Workspace:
         return replay()
 
     def _forget_graphs(self) -> None:
-        self.captured: dict[Hashable, tuple[torch.Tensor, Callable[[], Sheet]]] = {}
+        self.captured: dict[Hashable, tuple[torch.Tensor, Callable[[], SamplerOutput]]] = {}
         self.pool: Any = None
 
-    def _capture(self, function: StepFunction, inputs: list[torch.Tensor]) -> Callable[[], Sheet]:
-        def uncaptured() -> Sheet:
+    def _capture(self, function: StepFunction, inputs: list[torch.Tensor]) -> Callable[[], SamplerOutput]:
+        def uncaptured() -> SamplerOutput:
             return function(*inputs)
 
         if self.device.type != "cuda":
@@ -100,7 +98,7 @@ class CaptureError(Exception):
     pass
 
 
-def capture(function: Callable[[], Sheet], pool: Any, stream: torch.cuda.Stream) -> Replay:
+def capture(function: Callable[[], SamplerOutput], pool: Any, stream: torch.cuda.Stream) -> Replay:
     """Captures a step, and checks one replay against an eager run. A step run twice writes the same cache twice."""
     graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
@@ -109,12 +107,12 @@ def capture(function: Callable[[], Sheet], pool: Any, stream: torch.cuda.Stream)
         _, expected, _ = function().read()  # also compiles the kernels and sets up cuBLAS, which a capture cannot
         try:
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                sheet = function()
+                output = function()
         except torch.cuda.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise CaptureError(f"could not be captured: {error}") from error
-    replay = Replay(graph, sheet, function)
+    replay = Replay(graph, output, function)
     # Entropy, because unlike the token it does not jump when a library picks another order of summation.
     if not np.allclose(replay().read()[1][2], expected[2], atol=0.05, equal_nan=True):
         raise CaptureError("gave other scores than an eager run")
@@ -124,13 +122,13 @@ def capture(function: Callable[[], Sheet], pool: Any, stream: torch.cuda.Stream)
 @dataclass(frozen=True)
 class Replay:
     graph: torch.cuda.CUDAGraph
-    sheet: Sheet
-    function: Callable[[], Sheet]  # kept, because the graph reads tensors that only this holds
+    output: SamplerOutput
+    function: Callable[[], SamplerOutput]  # kept, because the graph reads tensors that only this holds
 
-    def __call__(self) -> Sheet:
-        with torch.cuda.device(self.sheet.buffer.device):
+    def __call__(self) -> SamplerOutput:
+        with torch.cuda.device(self.output.buffer.device):
             self.graph.replay()
-        return self.sheet
+        return self.output
 
 
 @contextlib.contextmanager

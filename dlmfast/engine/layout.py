@@ -45,7 +45,7 @@ class Layout:
         if not self.whole:
             fields = ("tokens", "order", "confidence")
             return [np.stack([getattr(row, field)[row.start :] for row in rows]) for field in fields]
-        tokens = np.full((len(rows), self.width), self.decoder.traits.pad_id or 0, np.int64)
+        tokens = np.full((len(rows), self.width), self.decoder.info.pad_id or 0, np.int64)
         order, confidence = np.full_like(tokens, -1), np.zeros(tokens.shape, np.float32)
         for i, row in enumerate(rows):
             given, real = self.prompts.given[row.index], self.prompts.real[row.index]

@@ -16,7 +16,7 @@ SHORTEST_LAP = 2e-3
 
 
 @dataclass
-class Race:
+class Comparison:
     """`contenders` begins with ours. `facts` describe the case, and are stored with the times."""
 
     group: str

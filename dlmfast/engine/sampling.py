@@ -1,4 +1,4 @@
-"""From logits to tokens and scores. Temperature and banned ids run in the kernels; top-p and top-k in torch."""
+"""From logits to tokens and scores."""
 
 from __future__ import annotations
 
@@ -10,13 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._checks import integer, real
-from ..backends.base import Backend, Banned, Job
+from ..backends.base import Backend
 from ..policies.rules import Rule
-from ..scores import Sheet
-
-# Logits sorted at a time. Sorting needs about 30 bytes for each.
-SORT_PIECE = 1 << 22
+from ..scoring.buffers import Banned, SamplerInput, SamplerOutput
+from ..utils.checks import integer, real
 
 
 @dataclass(frozen=True)
@@ -40,42 +37,23 @@ class Sampling:
     def filters(self) -> bool:
         return self.top_p is not None or self.top_k is not None
 
-    def decide(self, backend: Backend, job: Job, rule: Rule | None) -> Sheet:
+    def decide(self, backend: Backend, job: SamplerInput, rule: Rule | None) -> SamplerOutput:
         """All rows of `job.logits` are views of one [M, V]."""
         if self.temperature and self.filters:
             logits = job.logits[0].to(torch.float32, copy=True)
             logits[:, job.mask_id].fill_(-math.inf)
             if (banned := job.banned.table(logits)) is not None:
                 logits.masked_fill_(banned, -math.inf)
-            drawn = backend.decide(with_logits(job, self.truncate(logits))).token
+            drawn = backend.decide(with_logits(job, self.truncate(backend, logits))).token
             job = dataclasses.replace(job, uniform=None, given=drawn)
         return backend.decide(job, rule)
 
-    def truncate(self, logits: torch.Tensor) -> torch.Tensor:
-        """Sets to -inf, in place, what top-p and top-k drop from fp32 [M, V]. A NaN stays, for `score` to report.
-
-        Top-p weighs the whole tempered distribution and keeps the token that crosses p. Ties with the k-th stay.
-        """
-        vocab = logits.shape[1]
-        for piece in logits.split(max(1, SORT_PIECE // vocab)):
-            width = min(self.top_k or vocab, vocab)
-            top = piece.topk(width).values
-            drop = piece < top[:, -1:]
-            if self.top_p is not None:
-                scale = min(1 / (self.temperature or 1), 1e30)
-                total = ((piece - top[:, :1]) * scale).exp_().sum(-1, keepdim=True)
-                running = ((top - top[:, :1]) * scale).exp_().cumsum(-1, dtype=torch.float64)
-                count = 1 + (running <= self.top_p * total).sum(-1, keepdim=True)
-                last = top.gather(-1, count.clamp(max=width) - 1)
-                # Of the tokens that tie with the last one kept, the lowest ids fill the places left.
-                places = torch.where(count > width, vocab, count - (top > last).sum(-1, keepdim=True))
-                tied = piece == last
-                drop |= (piece < last) | (tied & (tied.cumsum(-1, dtype=torch.int32) > places))
-            piece.masked_fill_(drop, -math.inf)
+    def truncate(self, backend: Backend, logits: torch.Tensor) -> torch.Tensor:
+        backend.truncate(logits, min(1 / (self.temperature or 1), 1e30), self.top_p, self.top_k)
         return logits
 
 
-def with_logits(job: Job, logits: torch.Tensor) -> Job:
+def with_logits(job: SamplerInput, logits: torch.Tensor) -> SamplerInput:
     return dataclasses.replace(job, logits=logits.expand(len(job.logits), -1, -1))
 
 

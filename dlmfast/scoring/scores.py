@@ -1,4 +1,4 @@
-"""What `score` reports for each position, and the buffer in which the back ends deliver it."""
+"""What `score` reports for each position."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Scores:
         return self.token >= 0
 
 
-class Block(NamedTuple):
+class BlockScores(NamedTuple):
     """The scores of one row's block, on the host."""
 
     token: np.ndarray  # [B]
@@ -67,24 +67,3 @@ class Block(NamedTuple):
     def ranked(self, among: np.ndarray) -> np.ndarray:
         """These ascending positions by falling confidence, the leftmost first among equals."""
         return among[np.argsort(-self.log_odds[among], kind="stable")]
-
-
-class Sheet:
-    """The outcome of one decision on [rows, block] positions, in one buffer, so that one copy brings it to the host."""
-
-    def __init__(self, shape: tuple[int, int], buffer: torch.Tensor) -> None:
-        count = shape[0] * shape[1]
-        self.shape = shape
-        self.buffer = buffer
-        self.token = buffer[: 8 * count].view(torch.int64).view(shape)
-        self.values = buffer[8 * count : 24 * count].view(torch.float32).view(4, *shape)
-        self.picked = buffer[24 * count :].view(torch.bool).view(shape)  # written only where a rule was applied
-
-    @classmethod
-    def empty(cls, shape: tuple[int, int], device: torch.device) -> Sheet:
-        return cls(shape, torch.empty(25 * shape[0] * shape[1], dtype=torch.uint8, device=device))
-
-    def read(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`token`, `values` and `picked` on the host. This waits for the device."""
-        host = self if self.buffer.is_cpu else Sheet(self.shape, self.buffer.cpu())
-        return host.token.numpy(), host.values.numpy(), host.picked.numpy()

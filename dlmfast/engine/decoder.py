@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from .. import backends
-from .._checks import integer, one_of, real, token_id
-from ..models.official import Borrowed
-from ..models.traits import describe, unwrap
+from ..models.info import describe, unwrap
+from ..models.official import SharedWeights
 from ..models.transformer import Transformer
 from ..policies.base import Policy
 from ..policies.custom import CustomSelector
 from ..policies.dico import Dico
 from ..policies.rules import Rule
 from ..policies.schedules import Schedule
+from ..utils.checks import integer, one_of, real, token_id
 from . import loop
 from .foreign_forward import ForeignForward
 from .forward import Forward
@@ -49,20 +49,20 @@ class Decoder:
         default_model_type: str | None = None,
     ) -> None:
         self.prompts = prompts
-        traits = describe(model, prompts.device)
-        self.traits = traits = dataclasses.replace(traits, model_type=traits.model_type or default_model_type)
-        check_ids("the prompt", prompts.rows(), traits.vocab)
-        mask_id = next((each for each in (mask_id, traits.mask_id, default_mask_id) if each is not None), None)
+        info = describe(model, prompts.device)
+        self.info = info = dataclasses.replace(info, model_type=info.model_type or default_model_type)
+        check_ids("the prompt", prompts.rows(), info.vocab)
+        mask_id = next((each for each in (mask_id, info.mask_id, default_mask_id) if each is not None), None)
         if mask_id is None:
             raise ValueError("the model does not tell its mask token; pass mask_id (a tokenizer's mask_token_id)")
-        self.mask_id = token_id("mask_id", mask_id, traits.vocab)
+        self.mask_id = token_id("mask_id", mask_id, info.vocab)
         self.cfg_scale = real("cfg_scale", cfg_scale, ends="[)")
         self.seeds = read_seeds(seed, len(prompts))
         self.batch_size = (
             len(prompts) if batch_size is None else min(integer("batch_size", batch_size, 1), len(prompts))
         )
         # Logits from a device that has no kernels, such as Apple's, are decided on the CPU.
-        self.device = traits.device if traits.device.type == "cuda" else torch.device("cpu")
+        self.device = info.device if info.device.type == "cuda" else torch.device("cpu")
         self.backend = backends.resolve(backend, self.device)
 
         one_of("cache", cache, CACHES)
@@ -72,7 +72,7 @@ class Decoder:
             self.model = _borrow(model, cache)
         capturable = own and self.backend.name == "triton" and self.device.type == "cuda"
         one_of("graphs", graphs, (None, True, False))
-        if graphs and not (capturable or (own and traits.device.type == "cpu")):
+        if graphs and not (capturable or (own and info.device.type == "cpu")):
             raise ValueError("graphs=True needs a LLaDA or Dream model from load or convert, and the triton back end")
         self.graphs = capturable if graphs is None else graphs
 
@@ -80,7 +80,7 @@ class Decoder:
         """Each prompt, followed by `gen_length` masks."""
         gen_length, block_length = integer("gen_length", gen_length, 1), integer("block_length", block_length, 1)
         prompts = self.prompts.rows()
-        self.traits.check_length(max(map(len, prompts)) + gen_length)
+        self.info.check_length(max(map(len, prompts)) + gen_length)
         masks = np.full(gen_length, self.mask_id)
         return [
             Row(i, np.concatenate([ids, masks]), (len(ids), len(ids) + gen_length), block_length, self.mask_id, end_ids)
@@ -90,7 +90,7 @@ class Decoder:
     def infill_rows(self, sequences: list[np.ndarray], block_length: int | None) -> list[Row]:
         """Copies of the sequences, whose answers run from the first mask to the last."""
         block_length = None if block_length is None else integer("block_length", block_length, 1)
-        self.traits.check_length(max(map(len, sequences)))
+        self.info.check_length(max(map(len, sequences)))
         rows = []
         for index, ids in enumerate(sequences):
             masks = np.flatnonzero(ids == self.mask_id)
@@ -142,17 +142,17 @@ class Decoder:
     def _forward(self, space: Workspace, longest: int) -> Forward:
         if isinstance(self.model, Transformer):
             return OwnForward(self.model, self.backend.name, self.cache, space, self._sequences, longest)
-        return ForeignForward(self.model, self.traits)
+        return ForeignForward(self.model, self.info)
 
     def _out_of_memory(self, longest: int, block: int) -> str:
         sizes = f"{self.batch_size} rows of up to {longest} tokens, in blocks of {block}"
         remedies = ["batch_size (or pass fewer prompts)"] * (self.batch_size > 1) + ["gen_length", "block_length"]
         if self.cache is not None:
             arch = self.model.arch
-            values = 2 * arch.layers * arch.kv_heads * arch.head_size * longest * self._sequences
+            values = 2 * arch.layers * arch.kv_heads * arch.head_dim * longest * self._sequences
             sizes += f", with a KV cache of {values * self.model.dtype.itemsize / 1e6:,.0f} MB"
         advice = f"lower {' or '.join(remedies)}" + (", or pass cache=None" if self.cache else "")
-        return f"out of memory on {self.traits.device} while decoding {sizes}: {advice}"
+        return f"out of memory on {self.info.device} while decoding {sizes}: {advice}"
 
 
 def _borrow(model: Any, cache: str) -> Transformer:
@@ -160,7 +160,7 @@ def _borrow(model: Any, cache: str) -> Transformer:
     if isinstance(model := unwrap(model), Transformer):
         return model
     try:
-        weights = Borrowed(model)
+        weights = SharedWeights(model)
     except ValueError as error:
         raise ValueError(f"this model cannot have a cache, so cache={cache!r} is refused: {error}") from None
     return Transformer(weights.config, weights)

@@ -1,0 +1,1 @@
+"""What this machine is, and whether the kernels work on it."""

@@ -1,0 +1,42 @@
+"""A linear layer with int8 weights. dlmfast/backends/int8_reference.py defines the arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from ..backends.int8_reference import ROTATION, Quantized, quantize
+from .linear import frozen
+
+# Weights quantised at a time, so that the fp32 temporaries stay small.
+PIECE = 1 << 22
+
+
+class Int8Linear(nn.Module):
+    """Quantises `weight` [outputs, inputs], and returns its products in `dtype`."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        outputs, inputs = weight.shape
+        self.weight = frozen(weight.new_empty((outputs, inputs + -inputs % ROTATION), dtype=torch.int8))
+        self.scale = frozen(weight.new_empty(outputs, dtype=torch.float32))
+        self.bias = None if bias is None else frozen(bias)
+        self.dtype = dtype
+        rows = max(1, PIECE // inputs)
+        for start in range(0, outputs, rows):
+            self.weight[start : start + rows], self.scale[start : start + rows] = quantize(weight[start : start + rows])
+
+    def forward(self, x: torch.Tensor | Quantized, ops: ModuleType) -> torch.Tensor:
+        x = ops.quantize(x) if isinstance(x, torch.Tensor) else x
+        return ops.int8_linear(x, (self.weight, self.scale), self.bias, self.dtype)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Int8Linear:
+        # A cast changes the type of the outputs, and must not round the scales.
+        probe = fn(self.scale.new_empty(0, dtype=self.dtype))
+        self.dtype = probe.dtype
+        self.weight, self.scale = frozen(fn(self.weight.detach())), frozen(self.scale.to(probe.device))
+        self.bias = None if self.bias is None else frozen(fn(self.bias.detach()))
+        return self

@@ -1,0 +1,1 @@
+"""Argument checks, limits, files and text helpers. Nothing here imports torch."""

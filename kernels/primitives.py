@@ -1,0 +1,83 @@
+"""What the transformer's kernels share: rounding, matrix instructions, and the overlap of consecutive launches."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from .common import INTERPRETED
+
+IN_INTERPRETER = tl.constexpr(INTERPRETED)
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 `x` rounded to the nearest value of `dtype`, as fp32."""
+    if IN_INTERPRETER and dtype == tl.bfloat16:
+        # By hand, because the interpreter's own conversion truncates.
+        bits = x.to(tl.uint32, bitcast=True)
+        nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+        result = tl.where(x == x, nearest, x)
+    else:
+        result = x.to(dtype).to(tl.float32)
+    return result
+
+
+@triton.jit
+def load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointer, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointer, rounded(x, pointer.dtype.element_ty).to(pointer.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b on the tensor cores, with `a` first rounded to the type of `b`."""
+    if b.dtype == tl.int8:
+        total = tl.dot(a, b, total, out_dtype=tl.int32)
+    elif IN_INTERPRETER:  # whose bf16 products are wrong
+        total = tl.dot(rounded(a.to(tl.float32), b.dtype), b.to(tl.float32), total, input_precision="ieee")
+    elif b.dtype == tl.float32:
+        total = tl.dot(a, b, total, input_precision="tf32x3")  # three products, for fp32's accuracy
+    else:
+        total = tl.dot(a.to(b.dtype), b, total)
+    return total
+
+
+def _interpreted_bound(x: tl.tensor) -> int:
+    return x.handle.data.item()
+
+
+@triton.jit
+def _compiled_bound(x: tl.tensor) -> tl.tensor:
+    return x
+
+
+# Wraps a run-time bound of `range`, which Triton 3.6's interpreter cannot read under numpy 2.4. A `while` loop would
+# do without, but the compiler overlaps loads with arithmetic only in a `for`.
+bound = _interpreted_bound if INTERPRETED else _compiled_bound
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Waits for the previous kernel, and lets the next one start. Nothing but weights may be touched before this."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@functools.cache
+def overlap_options(device: torch.device) -> dict[str, Any]:
+    """Launch options for programmatic dependent launch, where the GPU (sm_90 on) and this Triton have it.
+
+    A cached step is some 300 short kernels. This lets each start while the one before it ends.
+    """
+    known = not INTERPRETED and hasattr(tl.extra.cuda, "gdc_wait")
+    if known and device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device)[0] >= 9:
+        return {"OVERLAP": True, "launch_pdl": True}
+    return {"OVERLAP": False}
