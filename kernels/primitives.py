@@ -72,12 +72,15 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @functools.cache
-def overlap_options(device: torch.device) -> dict[str, Any]:
-    """Launch options for programmatic dependent launch, where the GPU (sm_90 on) and this Triton have it.
+def can_overlap(device: torch.device) -> bool:
+    """Whether this GPU (sm_90 on) and this Triton have programmatic dependent launch.
 
-    A cached step is some 300 short kernels. This lets each start while the one before it ends.
+    A cached step is some 300 short kernels, and that feature lets each start while the one before it ends.
     """
-    known = not INTERPRETED and hasattr(tl.extra.cuda, "gdc_wait")
-    if known and device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device)[0] >= 9:
-        return {"OVERLAP": True, "launch_pdl": True}
-    return {"OVERLAP": False}
+    known = not INTERPRETED and hasattr(tl.extra.cuda, "gdc_wait") and torch.version.cuda is not None
+    return known and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+
+
+def overlap_options(device: torch.device) -> dict[str, Any]:
+    """Launch options for a kernel that calls `await_inputs`."""
+    return {"OVERLAP": True, "launch_pdl": True} if can_overlap(device) else {"OVERLAP": False}

@@ -5,6 +5,7 @@ them. Compiling fails under TRITON_INTERPRET, which is why test_triton_compile.p
 """
 
 import dataclasses
+import functools
 import json
 import re
 import subprocess
@@ -15,8 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from dlmfast.backends import layer_gpu as ops
 from dlmfast.backends.gpu import TritonBackend
-from dlmfast.kernels import layer
+from dlmfast.kernels import primitives
 from dlmfast.policies import resolve
 from dlmfast.scoring.buffers import Banned, SamplerInput
 
@@ -58,22 +60,36 @@ def decisions():
     yield "sampled", decide(drawn, "threshold")
 
 
+def top_p():
+    yield "top-p", lambda: TritonBackend().truncate(torch.empty(1, 152064), 5.0, 0.95, None)
+
+
 def layers():
     shapes = {"llada": (4096, 32, 32, 12288), "dream": (3584, 28, 4, 18944)}
-    for name, dtype in (("llada", torch.bfloat16), ("dream", torch.bfloat16), ("dream", torch.float16)):
+    for name, dtype in (("llada", torch.bfloat16), ("dream", torch.float16)):
         width, heads, kv_heads, mlp = shapes[name]
 
         def run(name=name, dtype=dtype, width=width, heads=heads, kv_heads=kv_heads, mlp=mlp):
-            x, cache = torch.empty(1, 32, width, dtype=dtype), torch.empty(1, kv_heads, 1281, 128, dtype=dtype)
-            cos, columns = torch.empty(1, 32, 64, dtype=dtype if name == "dream" else None), torch.zeros(1, 32).long()
-            layer.add_norm(x, x, x[0, 0], 1e-5)
-            layer.add_norm(x, None, x[0, 0], 1e-5)
-            layer.rope(x.new_empty(1, 32, (heads + 2 * kv_heads) * 128), cos, cos, cache, cache, columns)
-            layer.rope(x.new_empty(1, 32, 2 * kv_heads * 128), cos, cos, cache, cache, columns)
-            layer.rope(x, cos, cos)
-            layer.swiglu(x.new_empty(1, 32, 2 * mlp))
+            x, cache = torch.empty(32, width, dtype=dtype), torch.empty(2, kv_heads, 1281, 128, dtype=dtype)
+            cos, slots = torch.empty(32, 64, dtype=dtype if name == "dream" else None), torch.zeros(32).long()
+            norms = x[:2, :128] if name == "dream" else None
+            queries = ops.rope(x.new_empty(32, (heads + 2 * kv_heads) * 128), cos, cos, 128, cache, slots, norms)
+            ops.Attention(torch.zeros(1, 6).long(), slots, 32)(queries, *cache)
+            ops.quantize(x)
+            for int8 in (False, True):
+                ops.add_norm(x, x, x[0], 1e-5, int8)
+                ops.swiglu(x.new_empty(32, 2 * mlp), int8)
 
         yield f"{name} layer {dtype}", run
+
+
+def products():
+    def quantized(rows):
+        return torch.empty(rows, 4096, dtype=torch.int8), torch.empty(rows)
+
+    for tokens, outputs in ((32, 4096), (32, 24576), (128, 4096), (128, 24576), (1256, 4096)):
+        operands = quantized(tokens), quantized(outputs), None, torch.bfloat16
+        yield f"int8 product {tokens} x {outputs}", functools.partial(ops.int8_linear, *operands)
 
 
 def describe(kernel):
@@ -88,16 +104,20 @@ def describe(kernel):
         "kernel": kernel.name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "loads": sorted(set(re.findall(r"LDG\.E[.\w]*", sass))),
+        "loads": sorted(set(re.findall(r"LDG(?:STS)?\.E[.\w]*", sass))),
+        "matrix": sorted(set(re.findall(r"\b[HI]G?MMA", sass))),
+        "shared": kernel.metadata.shared,
     }
 
 
 def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
+    # The launchers ask torch which GPU their tensors are on, and these are on none.
+    primitives.can_overlap = lambda device: capability >= 90
     compiled, launch = [], triton.runtime.JITFunction.run
     triton.runtime.JITFunction.run = lambda self, *a, **k: compiled.append(launch(self, *a, **{**k, "warmup": True}))
     report = []
-    for case, run in (*decisions(), *layers()):
+    for case, run in (*decisions(), *top_p(), *layers(), *products()):
         run()
         report += [{"case": case, **describe(kernel)} for kernel in compiled]
         compiled.clear()

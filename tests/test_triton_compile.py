@@ -6,14 +6,24 @@ from pathlib import Path
 
 import pytest
 
+# These read single values, not rows.
+SCALAR_READERS = {"decide_kernel"}
+# What an sm_89 card, the smallest here, gives one program.
+SHARED_MEMORY = 99 * 1024
+
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
 def test_kernels_compile_without_spills_and_load_128_bits(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
     kernels = json.loads(subprocess.check_output(command, env=environment))
-    assert len({each["kernel"] for each in kernels}) == 6
+    assert len({each["kernel"] for each in kernels}) >= 11
     assert [each for each in kernels if each["stack"]] == []
-    # decide_kernel reads single logits only.
-    for each in (each for each in kernels if each["kernel"] != "decide_kernel"):
-        assert "LDG.E.128" in each["loads"] and "LDG.E.U16" not in each["loads"], each
+    assert [each for each in kernels if capability < 90 and each["shared"] > SHARED_MEMORY] == []
+    for each in (each for each in kernels if each["kernel"] not in SCALAR_READERS):
+        assert any(".128" in load for load in each["loads"]) and "LDG.E.U16" not in each["loads"], each
+    for each in kernels:
+        if each["case"].startswith("int8 product"):
+            assert each["matrix"] in (["IMMA"], ["IGMMA"]), each
+        if each["kernel"] == "attention_kernel":
+            assert each["matrix"] in (["HMMA"], ["HGMMA"]), each
