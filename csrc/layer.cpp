@@ -3,21 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "simd.h"
 #include "threads.h"
+
+#define SIMD_BODY "layer_body.h"
+#include "simd_each.h"
 
 namespace dlmfast {
 namespace {
-
-// Calls work(i) for i below `count`, each touching about `size` values. `work` must not throw.
-template <class Work>
-void for_each(int64_t count, int64_t size, int threads, Work work) {
-  [[maybe_unused]] const int team = team_size(threads, count, size);
-#ifdef _OPENMP
-#pragma omp parallel for num_threads(team) if (team > 1)
-#endif
-  for (int64_t i = 0; i < count; i++) work(i);
-}
 
 void rotate(const float* from, const float* cos, const float* sin, int64_t half, float* to) {
   for (int64_t i = 0; i < half; i++) to[i] = from[i] * cos[i] - from[half + i] * sin[i];
@@ -64,9 +56,10 @@ void rope(const RopeJob& job, int threads) {
 }
 
 void swiglu(const float* packed, int64_t tokens, int64_t width, float* out, const std::string& target, int threads) {
-  const Simd& simd = find_simd(target);
+  const Target& chosen = find_target(target);
+  const auto row = FOR_TARGET(chosen, swiglu_row);
   for_each(tokens, width, threads, [&](int64_t token) {
-    simd.swiglu(packed + 2 * token * width, packed + (2 * token + 1) * width, width, out + token * width);
+    row(packed + 2 * token * width, packed + (2 * token + 1) * width, width, out + token * width);
   });
 }
 

@@ -5,8 +5,32 @@
 #include <cmath>
 #include <deque>
 
-#include "simd.h"
 #include "threads.h"
+
+namespace dlmfast {
+namespace {
+
+// Over d = value - reference: the sums of exp(d) and of d * exp(d). A NaN value makes `moment` NaN.
+struct ExpSums {
+  double mass, moment;
+};
+
+struct Loops {
+  // Copies n values into `chunk` as fp32, and returns their maximum.
+  float (*widen)(const void* values, Dtype dtype, int n, float* chunk);
+  float (*maximum)(const float* chunk, int n);
+  int (*first_equal)(const float* chunk, int n, float value);
+  // Meanwhile prefetches values of `value_bytes` each from `next` on, to hide memory behind arithmetic.
+  ExpSums (*exp_sums)(const float* chunk, int n, float reference, const void* next, int value_bytes);
+  // Replaces each value by exp((value - reference) * scale), and returns their sum. -inf gives exactly 0.
+  double (*to_weights)(float* chunk, int n, float reference, float scale);
+};
+
+}  // namespace
+}  // namespace dlmfast
+
+#define SIMD_BODY "score_body.h"
+#include "simd_each.h"
 
 namespace dlmfast {
 namespace {
@@ -61,7 +85,7 @@ int64_t locate(const Weight* weights, int64_t n, double& fraction) {
 // One thread's scratch space, and the work on one row.
 class RowScorer {
  public:
-  RowScorer(const ScoreJob& job, const Simd& simd)
+  RowScorer(const ScoreJob& job, const Loops& simd)
       : job_(job),
         simd_(simd),
         bytes_(job.dtype == Dtype::fp32 ? 4 : 2),
@@ -162,7 +186,7 @@ class RowScorer {
 
   alignas(64) float chunk_[kChunk];
   const ScoreJob& job_;
-  const Simd& simd_;
+  const Loops& simd_;
   const int bytes_;
   std::vector<double> chunk_mass_;
   const char* row_ = nullptr;
@@ -171,14 +195,9 @@ class RowScorer {
 
 }  // namespace
 
-std::vector<std::string> simd_targets() {
-  std::vector<std::string> names;
-  for (const Simd& simd : available_simd()) names.push_back(simd.name);
-  return names;
-}
-
 void score(const ScoreJob& job, const ScoreColumns& out, const std::string& target, int threads) {
-  const Simd& simd = find_simd(target);
+  const Target& chosen = find_target(target);
+  const Loops& simd = FOR_TARGET(chosen, kLoops);
   const int64_t count = static_cast<int64_t>(job.rows.size());
   threads = team_size(threads, count - std::count(job.rows.begin(), job.rows.end(), nullptr), job.vocab);
 #ifdef _OPENMP

@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "simd.h"
+
 namespace dlmfast {
 
-enum class Dtype { fp32, fp16, bf16 };
-
-// What stands in place of a token. Mirrored in dlmfast/scores.py.
+// What stands in place of a token. Mirrored in dlmfast/scoring/scores.py.
 constexpr int64_t kNotMasked = -1;
 constexpr int64_t kBadLogits = -2;
 
@@ -32,9 +32,6 @@ struct ScoreColumns {
   float* entropy;
   float* log_odds;
 };
-
-// The instruction sets that this processor has, fastest first.
-std::vector<std::string> simd_targets();
 
 // Throws std::invalid_argument for a target that simd_targets() does not list.
 void score(const ScoreJob& job, const ScoreColumns& out, const std::string& target, int threads);

@@ -1,4 +1,4 @@
-// The loops declared in simd.h, written once over a vector type. simd.cpp includes this once per target.
+// What every loop needs, written once over a vector type. simd_vectors.h includes this once per target.
 
 // Independent accumulators, so that consecutive iterations do not wait for each other.
 constexpr int kWays = 4;
@@ -55,7 +55,7 @@ TARGET inline Floats read(const char* values, int index) {
   return from_bf16(load<Halves>(values + 2 * index));
 }
 
-TARGET float maximum(const float* chunk, int n) {
+TARGET inline float maximum(const float* chunk, int n) {
   Floats best[kWays];
   for (Floats& way : best) way = splat(-INFINITY);
   for (int i = 0; i < n; i += kStep)
@@ -64,7 +64,7 @@ TARGET float maximum(const float* chunk, int n) {
 }
 
 template <Dtype dtype>
-TARGET float widen_as(const char* values, int n, float* chunk) {
+TARGET inline float widen_as(const char* values, int n, float* chunk) {
   Floats best[kWays];
   for (Floats& way : best) way = splat(-INFINITY);
   const int whole = n / kGroup * kGroup;
@@ -85,64 +85,10 @@ TARGET float widen_as(const char* values, int n, float* chunk) {
   return std::max(highest(best), maximum(chunk + whole, kGroup));
 }
 
-TARGET float widen(const void* values, Dtype dtype, int n, float* chunk) {
+// Copies n <= kChunk values into `chunk` as fp32, pads them with -inf to a whole group, and returns their maximum.
+TARGET inline float widen(const void* values, Dtype dtype, int n, float* chunk) {
   const char* bytes = static_cast<const char*>(values);
   if (dtype == Dtype::fp32) return widen_as<Dtype::fp32>(bytes, n, chunk);
   if (dtype == Dtype::fp16) return widen_as<Dtype::fp16>(bytes, n, chunk);
   return widen_as<Dtype::bf16>(bytes, n, chunk);
 }
-
-TARGET int first_equal(const float* chunk, int n, float value) {
-  // Backwards, so that each lane ends with its lowest match.
-  Ints found = Ints{} + kChunk;
-  for (int i = (n - 1) / kLanes * kLanes; i >= 0; i -= kLanes)
-    found = load<Floats>(chunk + i) == splat(value) ? Ints{} + i : found;
-  int first = n - 1;
-  for (int lane = 0; lane < kLanes; lane++) first = std::min(first, found[lane] + lane);
-  return first;
-}
-
-TARGET ExpSums exp_sums(const float* chunk, int n, float reference, const void* next, int value_bytes) {
-  Floats mass[kWays] = {}, moment[kWays] = {};
-  for (int i = 0; i < n; i += kStep) {
-    // Stream s fetches part s of the chunk that is s further on. Streams in different pages keep more reads in flight
-    // than one does. The address is an integer: it may lie past the row, which a prefetch tolerates and a pointer does
-    // not.
-    constexpr int kStreams = kStep / 16;
-    for (int s = 0; s < kStreams; s++) {
-      const int ahead = s * kChunk + (s * kChunk + i) / kStreams;
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(next) + ahead * value_bytes), 0, 2);
-    }
-    for (int w = 0; w < kWays; w++) {
-      Floats d = larger(splat(kFloor), load<Floats>(chunk + i + w * kLanes) - reference);
-      Floats e = exponential(d);
-      mass[w] += e;
-      moment[w] += d * e;
-    }
-  }
-  return {total(mass), total(moment)};
-}
-
-TARGET double to_weights(float* chunk, int n, float reference, float scale) {
-  Floats mass[kWays] = {};
-  for (int i = 0; i < n; i += kStep)
-    for (int w = 0; w < kWays; w++) {
-      Floats d = (load<Floats>(chunk + i + w * kLanes) - reference) * scale;
-      Floats e = d > splat(kFloor) ? exponential(d) : Floats{};
-      store(chunk + i + w * kLanes, e);
-      mass[w] += e;
-    }
-  return total(mass);
-}
-
-TARGET void swiglu(const float* gate, const float* up, int64_t n, float* out) {
-  int64_t i = 0;
-  for (; i + kLanes <= n; i += kLanes) {
-    // The sigmoid from exp(-|g|), which cannot overflow.
-    const Floats g = load<Floats>(gate + i), e = exponential(larger(splat(kFloor), -larger(g, -g)));
-    store(out + i, g * (g < Floats{} ? e : splat(1)) / (e + 1.0f) * load<Floats>(up + i));
-  }
-  for (; i < n; i++) out[i] = gate[i] / (1 + std::exp(-gate[i])) * up[i];
-}
-
-Simd loops(const char* name) { return {name, widen, maximum, first_equal, exp_sums, to_weights, swiglu}; }

@@ -20,4 +20,14 @@ inline int team_size([[maybe_unused]] int threads, [[maybe_unused]] int64_t coun
   return 1;
 }
 
+// Calls work(i) for i below `count`, each touching about `size` values. `work` must not throw.
+template <class Work>
+void for_each(int64_t count, int64_t size, int threads, Work work) {
+  [[maybe_unused]] const int team = team_size(threads, count, size);
+#ifdef _OPENMP
+#pragma omp parallel for num_threads(team) if (team > 1)
+#endif
+  for (int64_t i = 0; i < count; i++) work(i);
+}
+
 }  // namespace dlmfast

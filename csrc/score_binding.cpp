@@ -1,0 +1,52 @@
+// The Python binding of score.h.
+#include "binding.h"
+#include "score.h"
+
+namespace dlmfast {
+namespace {
+
+void score_arrays(const py::array& logits, const Dense<int64_t>& source, int64_t mask_id, std::vector<int64_t> banned,
+                  const std::optional<Dense<double>>& uniform, float inverse_temperature,
+                  const std::optional<Dense<int64_t>>& given, Dense<int64_t> token, Dense<float> values,
+                  const std::string& target, int threads) {
+  require(logits.ndim() == 3 && logits.shape(2) > 0, "logits must be [rows, positions, vocabulary]");
+  require(logits.size() == 0 || logits.shape(2) == 1 || logits.strides(2) == logits.itemsize(),
+          "the vocabulary must be contiguous");
+  require(source.ndim() == 2 && source.shape(0) == logits.shape(0), "source must be [rows, block]");
+  const py::ssize_t rows = source.shape(0), block = source.shape(1), count = rows * block;
+  require(has_shape(token, {rows, block}) && has_shape(values, {4, rows, block}), "the outputs must match source");
+  require(!uniform || has_shape(*uniform, {rows, block}), "uniform must match source");
+  require(!given || has_shape(*given, {rows, block}), "given must match source");
+
+  ScoreJob job;
+  job.dtype = dtype_of(logits);
+  job.vocab = logits.shape(2);
+  job.mask_id = mask_id;
+  job.banned = std::move(banned);
+  std::sort(job.banned.begin(), job.banned.end());
+  job.uniform = uniform ? uniform->data() : nullptr;
+  job.inverse_temperature = inverse_temperature;
+  job.given = given ? given->data() : nullptr;
+  job.rows.resize(count);
+  for (py::ssize_t i = 0; i < count; i++) {
+    const int64_t position = source.data()[i];
+    require(position < logits.shape(1), "source points past the logits");
+    if (position >= 0)
+      job.rows[i] =
+          static_cast<const char*>(logits.data()) + i / block * logits.strides(0) + position * logits.strides(1);
+  }
+  float* planes = values.mutable_data();
+  const ScoreColumns out{token.mutable_data(), planes, planes + count, planes + 2 * count, planes + 3 * count};
+  py::gil_scoped_release unlocked;
+  score(job, out, target, threads);
+}
+
+}  // namespace
+
+void bind_score(py::module_& module) {
+  module.def("score", &score_arrays, "logits"_a, "source"_a, "mask_id"_a, "banned"_a, "uniform"_a,
+             "inverse_temperature"_a, "given"_a, "token"_a.noconvert(), "values"_a.noconvert(), "target"_a,
+             "threads"_a);
+}
+
+}  // namespace dlmfast
