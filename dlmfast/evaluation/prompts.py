@@ -6,9 +6,9 @@ import hashlib
 import json
 import random
 
+from ..utils.files import read_text
 from .questions import Questions, download, generate, read_questions
 from .settings import Settings
-from .tables import read_text
 from .tasks.base import Question, Task
 
 SHOT_SEED = 1234  # lm-eval's
