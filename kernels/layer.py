@@ -164,7 +164,8 @@ def round_kernel(
     peaks = load(peaks_ptr + token * pieces + piece, (token < tokens) & (piece < pieces))
     values, scales = to_int8(load(rotated_ptr + token * OUT_WIDTH + lane, inside), largest_size(peaks))
     tl.store(out_ptr + token * OUT_WIDTH + lane, values, mask=inside)
-    tl.store(scales_ptr + token, scales, mask=(token < tokens) & (tl.program_id(1) == 0))
+    if tl.program_id(1) == 0:
+        tl.store(scales_ptr + token, scales, mask=token < tokens)
 
 
 def swiglu(packed: torch.Tensor, int8: bool = False) -> torch.Tensor | Quantized:
