@@ -3,44 +3,86 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from typing import Any
 
-from .. import bundled
+from .. import bundled, policies
+from ..options import DecodeParams, EngineConfig, LoadConfig, Option, options_of
 
-BACKENDS = ("auto", "torch", "cpu", "triton")
+POLICY_HELP = (
+    f"NAME or NAME:key=value,... Built in: {', '.join(policies.BUILT_IN)}. Your own: module.Class. "
+    "Default: dico for LLaDA and Dream"
+)
+_METAVARS = {int: "N", float: "X", list: "ID"}
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--model", help="a folder or a name on the hub (default: the small bundled model)")
-    group.add_argument("--revision", help="a branch, tag or commit on the hub")
-    group.add_argument("--device", default="auto", help="auto (the GPU if there is one), cpu, cuda, cuda:1, ...")
-    group.add_argument("--dtype", default="auto", help="auto (as stored), float32, bfloat16 or float16")
+    group.add_argument("--model", type=_model, help="a folder, a name on the hub, or bundled (the default)")
+    add_flags(group, LoadConfig)
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     """All but --policy, whose form differs between commands; it belongs in the group returned."""
     group = parser.add_argument_group("decoding")
-    group.add_argument("--gen-length", type=int, metavar="N", help="answer positions (default: 256)")
-    group.add_argument("--block-length", type=int, metavar="N", help="positions in a block (default: 128)")
-    group.add_argument("--cache", choices=["none", "prefix", "dual"], default="none", help="an approximate KV cache")
-    group.add_argument("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
-    group.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that hold P")
-    group.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    group.add_argument("--cfg-scale", type=float, default=0.0, metavar="W", help="classifier-free guidance")
-    group.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    group.add_argument("--batch-size", type=int, default=8, metavar="N", help="rows decoded at a time (default: 8)")
-    group.add_argument("--backend", choices=BACKENDS, default="auto", help="where each step's decision runs")
-    group.add_argument("--no-graphs", dest="graphs", action="store_const", const=False, help="no CUDA graphs")
+    add_flags(group, DecodeParams, EngineConfig, skip=("policy",))
+    # The commands choose a length that suits the task or the bundled model, unless the user gives one.
+    parser.set_defaults(gen_length=None)
     return group
 
 
+def add_flags(group: argparse._ActionsContainer, *classes: type, skip: tuple[str, ...] = ()) -> None:
+    """One flag for each option of these classes, spelled as the keyword is."""
+    for option in options_of(*classes).values():
+        if option.kind.type is not None and option.name not in skip:
+            shown = "" if option.default in (None, ()) else f" (default: {option.default})"
+            flag = "--" + option.name.replace("_", "-")
+            group.add_argument(flag, default=option.default, help=option.help + shown, **_parsing(option))
+
+
+def given(arguments: argparse.Namespace, *classes: type) -> dict[str, Any]:
+    """The checked keywords for those flags of these classes that are not at their default."""
+    pairs = [(option, getattr(arguments, name, None)) for name, option in options_of(*classes).items()]
+    return {option.name: option.check(value) for option, value in pairs if value not in (None, option.default)}
+
+
 def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Keywords for `decode`, but for the two lengths, whose defaults depend on the model."""
-    names = ("temperature", "top_p", "top_k", "cfg_scale", "seed", "batch_size", "backend", "graphs")
-    cache = None if arguments.cache == "none" else arguments.cache
-    return {"cache": cache, **{name: getattr(arguments, name) for name in names}}
+    """Keywords for `decode`, but for the policy and the two lengths, which each command reads in its own way."""
+    keywords = {"batch_size": arguments.batch_size} | given(arguments, DecodeParams, EngineConfig)
+    return {name: value for name, value in keywords.items() if name not in ("policy", "gen_length", "block_length")}
+
+
+def _parsing(option: Option) -> dict[str, Any]:
+    kind = option.kind
+    if kind.type is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if kind.type is str:
+        return {"choices": kind.choices or None}
+    if kind.type is list:
+        return {"action": _Ids, "nargs": "+", "metavar": _METAVARS[list]}
+
+    def number(text: str) -> Any:
+        return text if text in kind.choices else kind.type(text)  # type: ignore[misc]
+
+    number.__name__ = kind.type.__name__  # type: ignore[union-attr]  # argparse's error message names the function
+    return {"type": number, "metavar": _METAVARS[kind.type]}  # type: ignore[index]
+
+
+class _Ids(argparse.Action):
+    """Token ids, separated by spaces or commas. A repeated flag adds to the list."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        try:
+            ids = [int(each) for each in " ".join(values).replace(",", " ").split()]
+        except ValueError:
+            raise argparse.ArgumentError(self, f"takes token ids, not {' '.join(values)!r}") from None
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), *ids])
+
+
+def _model(name: str) -> str | None:
+    """None stands for the bundled model. A folder of that name wins, as it does over a name on the hub."""
+    return None if name == "bundled" and not os.path.isfile(os.path.join(name, "config.json")) else name
 
 
 def quiet_transformers() -> None:
@@ -58,5 +100,4 @@ def load_model(arguments: argparse.Namespace) -> tuple[Any, Any]:
     from ..loading.api import load
 
     quiet_transformers()
-    source = bundled.FOLDER if arguments.model is None else arguments.model
-    return load(source, arguments.device, arguments.dtype, revision=arguments.revision)
+    return load(bundled.FOLDER if arguments.model is None else arguments.model, **given(arguments, LoadConfig))
