@@ -25,13 +25,29 @@ class Int8Linear(nn.Module):
         self.scale = frozen(weight.new_empty(outputs, dtype=torch.float32))
         self.bias = None if bias is None else frozen(bias)
         self.dtype = dtype
-        rows = max(1, PIECE // inputs)
-        for start in range(0, outputs, rows):
-            self.weight[start : start + rows], self.scale[start : start + rows] = quantize(weight[start : start + rows])
+        self.write_rows(0, weight)
+
+    @classmethod
+    def empty(
+        cls, outputs: int, inputs: int, bias: torch.Tensor | None, dtype: torch.dtype, device: torch.device
+    ) -> Int8Linear:
+        """A layer for `write_rows` to fill, so that its float weight need never be whole."""
+        layer = cls(torch.empty((0, inputs), device=device), bias, dtype)
+        layer.weight = frozen(layer.weight.new_empty((outputs, layer.weight.shape[1])))
+        layer.scale = frozen(layer.scale.new_empty(outputs))
+        return layer
 
     def forward(self, x: torch.Tensor | Quantized, ops: ModuleType) -> torch.Tensor:
         x = ops.quantize(x) if isinstance(x, torch.Tensor) else x
         return ops.int8_linear(x, (self.weight, self.scale), self.bias, self.dtype)
+
+    def write_rows(self, start: int, weight: torch.Tensor) -> None:
+        """Replaces the weights of the outputs from `start` on, in place, by these floats quantised."""
+        height = max(1, PIECE // weight.shape[1])
+        for first in range(0, len(weight), height):
+            piece = weight[first : first + height].detach()
+            rows = slice(start + first, start + first + len(piece))
+            self.weight[rows], self.scale[rows] = quantize(piece)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Int8Linear:
         # A cast changes the type of the outputs, and must not round the scales.

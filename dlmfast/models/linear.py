@@ -33,6 +33,13 @@ class Linear(nn.Module):
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         return ops.linear(x, self.weight, self.bias)
 
+    def write_rows(self, start: int, weight: torch.Tensor) -> None:
+        """Replaces the weights of the outputs from `start` on. Only a packed weight, so none on a GPU, moves."""
+        plain = self._plain()
+        plain[start : start + len(weight)] = weight.detach()
+        if self.weight.is_mkldnn:
+            self.weight = frozen(_packed(plain))
+
     def _plain(self) -> torch.Tensor:
         return self.weight.to_dense() if self.weight.is_mkldnn else self.weight.detach()
 
