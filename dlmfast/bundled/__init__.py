@@ -5,7 +5,9 @@ from __future__ import annotations
 import random
 import re
 from pathlib import Path
+from typing import Any
 
+NAME = "bundled"
 FOLDER = Path(__file__).with_name("model")
 
 # Each instruction is one token of the model's vocabulary, so it must be matched to the letter.
@@ -18,7 +20,7 @@ DIVIDE_DIGITS = 65
 
 EXAMPLE = "0030400002000001"
 
-# The answer and a few end tokens. Longer ones work too, but spend their steps on padding.
+# Values of `gen_length` that hold the answer and a few end tokens. Larger ones work, but spend steps on padding.
 SUDOKU_LENGTH = 20
 DIVIDE_LENGTH = 72
 
@@ -38,15 +40,20 @@ def as_rows(grid: str) -> str:
     return "\n".join(grid[start : start + 4] for start in range(0, 16, 4))
 
 
+def owns(tokenizer: Any) -> bool:
+    """Whether this is the bundled model's tokenizer, however it was loaded."""
+    return SUDOKU_INSTRUCTION in tokenizer.get_added_vocab()
+
+
 def read_prompt(text: str) -> tuple[str, int]:
     """The prompt as the model was trained on it, and a `gen_length` that fits the answer.
 
-    The instruction may be left out, and a Sudoku may have separators, and dots or underscores as blanks.
+    The instruction may be left out. A Sudoku may have separators, dots or underscores as blanks, and any words
+    round it that include "Sudoku".
     """
     body = text.replace("\r\n", "\n").strip().removeprefix(SUDOKU_INSTRUCTION).removeprefix(DIVIDE_INSTRUCTION)
-    cells = re.sub(r"[._]", "0", re.sub(r"\\n|[\s,/|]", "", body))
-    if re.fullmatch(r"[0-4]{16}", cells) and DIVIDE_INSTRUCTION not in text:
-        return sudoku_prompt(cells), SUDOKU_LENGTH
+    if len(grids := _grids(body)) == 1 and DIVIDE_INSTRUCTION not in text:
+        return sudoku_prompt(grids[0]), SUDOKU_LENGTH
     if re.fullmatch(rf"[1-6][0-9]{{{DIVIDE_DIGITS - 1}}}", body) and int(body) % 7 == 0:
         return DIVIDE_INSTRUCTION + body, DIVIDE_LENGTH
     raise ValueError(
@@ -54,3 +61,13 @@ def read_prompt(text: str) -> tuple[str, int]:
         f"'{DIVIDE_INSTRUCTION}N' (a multiple of 7 of {DIVIDE_DIGITS} digits, the first 1 to 6). For anything else "
         "name a model with --model, such as GSAI-ML/LLaDA-8B-Instruct"
     )
+
+
+def _grids(text: str) -> list[str]:
+    """The Sudokus in a text, each as 16 digits."""
+    parts = [text.replace("\\n", "\n")]
+    if "sudoku" in text.lower():
+        # A dot after a word, or after all 16 digits, ends a sentence. Any other dot is a blank.
+        parts = re.split(r"(?:\dx\d|[A-Za-z]+|(?<=\d{16}))[.,]|\dx\d|[A-Za-z]+|[:;?!]", parts[0])
+    cells = [re.sub(r"[._]", "0", re.sub(r"[\s,/|]", "", part)) for part in parts]
+    return [each for each in cells if re.fullmatch(r"[0-4]{16}", each)]
