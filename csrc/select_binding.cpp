@@ -88,6 +88,7 @@ void bind_select(py::module_& module) {
   py::class_<Dico>(module, "Dico")
       .def(py::init(&make_dico), "seeds"_a, "rule"_a, "factor"_a, "threshold"_a, "guidance"_a, "alpha"_a, "beta"_a,
            "seeding"_a, "seed_threshold"_a, "low"_a, "sure"_a, "tolerance"_a, "divide_steps"_a, "gate"_a, "margin"_a)
+      .def("__deepcopy__", [](const Dico& dico, const py::dict&) { return dico; })
       .def("advance", &advance_dico, "token"_a, "values"_a, "gen_length"_a, "unmasked"_a, "steps"_a);
 }
 

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from .engine.api import decode, infill
     from .engine.result import Result, Step
     from .loading.api import convert, load
-    from .policies.base import Policy, RowState
+    from .policies.base import Decision, Policy, RowState
     from .scoring.scores import Scores
 
 __all__ = [
+    "Decision",
     "Policy",
     "Result",
     "RowState",
@@ -36,6 +37,7 @@ __all__ = [
 
 # Imported on first use, so that `dlmfast --help` does not wait for torch.
 _HOMES = {
+    "Decision": "policies.base",
     "Policy": "policies.base",
     "Result": "engine.result",
     "RowState": "policies.base",

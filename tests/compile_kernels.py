@@ -58,6 +58,8 @@ def decisions():
     yield "dico's scores", decide(plain)
     drawn = dataclasses.replace(plain, temperature=0.5, uniform=grid(1, 256, torch.float64), banned=Banned((7,)))
     yield "sampled", decide(drawn, "threshold")
+    logits = torch.empty(32, 126464, dtype=torch.bfloat16)
+    yield "kl", lambda: TritonBackend().kl(logits, logits)
 
 
 def top_p():

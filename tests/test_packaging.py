@@ -38,7 +38,8 @@ def test_the_layout_does_not_shadow_hugging_faces_kernels_package():
 
 
 def test_the_public_surface():
-    names = "Policy Result RowState Scores Step compat convert decode evaluation generate infill load score unmask"
+    names = "Decision Policy Result RowState Scores Step"
+    names += " compat convert decode evaluation generate infill load score unmask"
     assert dlmfast.__all__ == names.split() and all(getattr(dlmfast, name) for name in names.split())
 
 

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -11,7 +12,6 @@ from support import BACKENDS, DATA, HAS_GPU, HOST_BACKENDS, Scripted, device_of,
 import dlmfast
 from dlmfast import backends
 from dlmfast.policies import Dico, resolve
-from dlmfast.policies.imported import read_policy
 from dlmfast.scoring.scores import BLANK, BlockScores
 
 CASES = [json.loads(line) for line in (DATA / "policy_cases.jsonl").read_text().splitlines()]
@@ -68,16 +68,20 @@ DICOS = st.builds(
 def test_native_dico_follows_the_reference(params, blocks, ties, seed):
     random = np.random.default_rng(seed)
     machines = [backends.resolve(name, torch.device("cpu")).dico(params) for name in HOST_BACKENDS]
-    steps = unmasked = 0
+    steps, unmasked, memories = 0, 0, [{}, {}]
     for length in blocks:
         masked = random.random(length) < 0.9
         while masked.any():
             odds = random.normal(1, 3, length).round(0 if ties else 9).astype(np.float32)
             values = np.stack([1 / (1 + np.exp(-odds)), np.abs(odds), np.ones_like(odds), odds])
             block = BlockScores(np.where(masked, 3, -1), np.where(masked, values, np.float32(BLANK)[:, None]))
-            state = dlmfast.RowState(sum(blocks), 0, unmasked, steps)
-            (picks, taken, *trace), native = (machine.advance(block, state) for machine in machines)
-            assert [sorted(picks), taken, *trace] == [sorted(native.picks), *native[1:]]
+            # The originals take the step first. Their copies must be untouched by that, and carry on alike.
+            choices, originals, memories = [], memories, copy.deepcopy(memories)
+            for machine, memory in zip(machines * 2, originals + memories, strict=True):
+                choice = machine.select(block, dlmfast.RowState(sum(blocks), 0, unmasked, steps, memory))
+                choices.append((sorted(choice.picks), choice.steps, choice.phase, choice.zones))
+            assert choices == choices[:1] * 4
+            picks, taken = choices[0][:2]
             assert len(picks) and masked[picks].all()
             masked[picks], steps, unmasked = False, steps + taken, unmasked + len(picks)
 
@@ -165,12 +169,19 @@ def test_a_policy_object_has_state_for_each_row(backend):
 
 
 def test_a_policy_named_by_its_class():
-    assert read_policy("test_policies.Returns:answer=2").answer == 2
-    assert read_policy("topk:k=2") == "topk:k=2"
+    assert run("test_policies.Returns:answer=2").order.tolist() == [[3, 1, 0, 2]]
     for text, cause in [
         ("nowhere.X", "could not import"),
         ("os.system", "no class"),
         ("test_policies.Returns:x=1", "'x'"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            read_policy(text)
+            resolve(text)
+
+
+def test_built_in_names_only(tmp_path, monkeypatch):
+    (tmp_path / "must_not_run.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match="unknown policy 'must_not_run.Mine'.*choose from: topk"):
+        resolve("must_not_run.Mine", imports=False)
+    assert resolve("topk:k=2", imports=False) == resolve("topk:k=2")

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from ..policies.base import Selector
+from ..policies.base import BasePolicy
 from ..policies.dico import Dico
 from ..policies.rules import Rule
 from ..scoring.buffers import SamplerInput, SamplerOutput
@@ -24,5 +24,11 @@ class Backend(Protocol):
         Top-p weighs the whole of softmax(scale * logits), and keeps the token that crosses p. Ties with the k-th stay.
         """
 
-    def dico(self, params: Dico) -> Selector:
-        """A fresh state machine for one row."""
+    def kl(self, p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+        """KL(softmax(p) || softmax(q)) in nats, as fp32 [n], from contiguous logits [n, V] of one dtype.
+
+        It is +inf where q rules out a token that p allows, and NaN for a row with NaN or +inf, or with only -inf.
+        """
+
+    def dico(self, params: Dico) -> BasePolicy:
+        """The back end's implementation of DiCo."""

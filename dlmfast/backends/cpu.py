@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 
 import numpy as np
 import torch  # before the extension, so that both use torch's OpenMP runtime
 
 from .. import _native
-from ..policies.base import Choice, RowState
+from ..policies.base import BasePolicy, Choice, RowState
 from ..policies.dico import Dico
 from ..policies.rules import Rule
 from ..scoring.buffers import SamplerInput, SamplerOutput
@@ -35,9 +34,8 @@ class CpuBackend:
     def decide(self, job: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
         output = SamplerOutput.empty(job.shape, job.logits.device)
         token, values, picked = output.read()
-        logits = job.logits.view(torch.int16) if job.logits.dtype == torch.bfloat16 else job.logits
         _native.score(
-            logits.numpy(),
+            _array(job.logits),
             job.sources().numpy(),
             job.mask_id,
             job.banned.ids,
@@ -57,15 +55,32 @@ class CpuBackend:
     def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
         TorchBackend().truncate(logits, scale, top_p, top_k)
 
+    def kl(self, p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+        out = torch.empty(len(p), dtype=torch.float32, device="cpu")
+        _native.kl(_array(p), _array(q), out.numpy(), self.simd, torch.get_num_threads())
+        return out
+
     def dico(self, params: Dico) -> NativeDico:
         return NativeDico(params)
 
 
-class NativeDico:
-    def __init__(self, params: Dico) -> None:
-        self.machine = _native.Dico(**dataclasses.asdict(params))
+class NativeDico(BasePolicy):
+    """DiCo in C++. A row's state is a `_native.Dico`, a value that `copy.deepcopy` copies."""
 
-    def advance(self, block: BlockScores, state: RowState) -> Choice:
-        token, values = block.token[None], block.values[:, None]
-        picks, steps, phase, zones = self.machine.advance(token, values, state.gen_length, state.unmasked, state.steps)
+    name = "dico"
+
+    def __init__(self, params: Dico) -> None:
+        self.params = params
+
+    def select(self, scores: BlockScores, state: RowState) -> Choice:
+        if "dico" not in state.memory:
+            state.memory["dico"] = _native.Dico(**vars(self.params))
+        token, values = scores.token[None], scores.values[:, None]
+        progress = state.gen_length, state.unmasked, state.steps
+        picks, steps, phase, zones = state.memory["dico"].advance(token, values, *progress)
         return Choice(np.array(picks, np.int64), steps, phase, zones)
+
+
+def _array(logits: torch.Tensor) -> np.ndarray:
+    """numpy has no bfloat16, so its bits travel as int16."""
+    return (logits.view(torch.int16) if logits.dtype == torch.bfloat16 else logits).numpy()

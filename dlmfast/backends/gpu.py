@@ -6,9 +6,10 @@ import torch
 
 from ..kernels.decide import decide
 from ..kernels.draw import draw
+from ..kernels.kl import kl
 from ..kernels.scan import scan
 from ..kernels.truncate import truncate
-from ..policies.base import Selector
+from ..policies.base import BasePolicy
 from ..policies.dico import Dico
 from ..policies.rules import Rule
 from ..scoring.buffers import SamplerInput, SamplerOutput
@@ -28,6 +29,9 @@ class TritonBackend:
     def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
         truncate(logits, scale, top_p, top_k)
 
-    def dico(self, params: Dico) -> Selector:
+    def kl(self, p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+        return kl(p, q)
+
+    def dico(self, params: Dico) -> BasePolicy:
         # The loop reads the block's scores back once a step in any case, so the state machine runs on the host.
         return host().dico(params)

@@ -7,7 +7,7 @@ import math
 import torch
 
 from ..policies import rules
-from ..policies.dico import Dico, DicoSelector
+from ..policies.dico import Dico
 from ..policies.rules import Rule
 from ..scoring.buffers import SamplerInput, SamplerOutput
 from ..scoring.scores import BAD_LOGITS, BLANK, NOT_MASKED, BlockScores
@@ -60,8 +60,20 @@ class TorchBackend:
                 drop |= (piece < last) | (tied & (tied.cumsum(-1, dtype=torch.int32) > places))
             piece.masked_fill_(drop, -math.inf)
 
-    def dico(self, params: Dico) -> DicoSelector:
-        return DicoSelector(params)
+    def kl(self, p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+        rows = max(1, PIECE[p.device.type] // p.shape[1])
+        return torch.cat([kl(*pieces) for pieces in zip(p.split(rows), q.split(rows), strict=True)])
+
+    def dico(self, params: Dico) -> Dico:
+        return params
+
+
+def kl(p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+    log_p, log_q = p.double().log_softmax(-1), q.double().log_softmax(-1)
+    gap = log_p - log_q
+    # A token that p rules out adds nothing. One that q alone rules out adds +inf, however unlikely it is.
+    terms = torch.where(gap == math.inf, gap, log_p.exp() * gap).masked_fill_(log_p == -math.inf, 0)
+    return terms.sum(-1).clamp_(min=0).float()
 
 
 def score(logits: torch.Tensor, job: SamplerInput, at: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -111,7 +111,7 @@ def _decision(backend: Backend, job: SamplerInput, policy: object) -> Callable[[
 def _advance(backend: Backend, policy: object, block: BlockScores) -> object:
     """A block's first step, which seeds and grows zones, and so is DiCo's dearest."""
     assert isinstance(policy, Dico)
-    return backend.dico(policy).advance(block, RowState(len(block.token), 0, 0, 0))
+    return backend.dico(policy).select(block, RowState(len(block.token), 0, 0, 0))
 
 
 def _backend(device: torch.device) -> Backend:

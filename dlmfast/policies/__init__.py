@@ -1,4 +1,4 @@
-"""Policies by name: "name" or "name:key=value,key=value"."""
+"""Policies by name: "name", "name:key=value,key=value" or "module.Class:key=value". Nothing here imports torch."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any
 
 from ..utils.checks import one_of
 from . import rules
-from .base import Policy
+from .base import BasePolicy, Policy
+from .custom import UserPolicy, import_policy
 from .dico import Dico
-from .rules import Rule
 
-BUILT_IN: dict[str, Callable[..., Rule | Dico]] = {
+BUILT_IN: dict[str, Callable[..., BasePolicy]] = {
     "topk": rules.topk,
     "threshold": rules.threshold,
     "factor": rules.factor,
@@ -23,19 +23,27 @@ BUILT_IN: dict[str, Callable[..., Rule | Dico]] = {
 }
 
 
-def resolve(policy: str | Policy) -> Rule | Dico | Policy:
-    if isinstance(policy, str):
-        name, parameters = split(policy)
-        one_of("policy", name, BUILT_IN)
-        for key in parameters:
-            one_of(f"{name} parameter", key, defaults(name))
-        try:
-            return BUILT_IN[name](**parameters)
-        except ValueError as error:
-            raise ValueError(f"policy {policy!r}: {error}") from None
-    if isinstance(policy, type) or not callable(getattr(policy, "select", None)):
-        raise ValueError(f"policy must be a name, or an object with a select(scores, state) method, not {policy!r}")
-    return policy
+def resolve(policy: str | Policy | BasePolicy, *, imports: bool = True) -> BasePolicy:
+    """Checks a policy, and returns it in the form that the engine runs.
+
+    "module.Class" imports that module. For text from a stranger pass `imports=False`, which takes built-in names only.
+    """
+    if isinstance(policy, BasePolicy):
+        return policy
+    if not isinstance(policy, str):
+        if isinstance(policy, type) or not callable(getattr(policy, "select", None)):
+            raise ValueError(f"policy must be a name, or an object with a select(scores, state) method, not {policy!r}")
+        return UserPolicy(policy)
+    name, parameters = split(policy)
+    if imports and "." in name and all(part.isidentifier() for part in name.split(".")):
+        return UserPolicy(import_policy(name, parameters))
+    one_of("policy", name, BUILT_IN)
+    for key in parameters:
+        one_of(f"{name} parameter", key, defaults(name))
+    try:
+        return BUILT_IN[name](**parameters)
+    except ValueError as error:
+        raise ValueError(f"policy {policy!r}: {error}") from None
 
 
 def defaults(name: str) -> dict[str, Any]:

@@ -1,15 +1,21 @@
-"""What a policy is, for users and for the decode loop."""
+"""The policy protocol: `select(scores, state)` returns what to commit, and what to mask again."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
+
 if TYPE_CHECKING:
-    import numpy as np
+    import torch
 
     from ..scoring.scores import BlockScores, Scores
+    from .rules import Rule
+
+NO_POSITIONS = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -21,25 +27,61 @@ class RowState:
     unmasked: int  # in the whole answer
     steps: int
     memory: dict[str, Any] = field(default_factory=dict)  # the policy's own; one per row, kept for the whole answer
+    # Built-in policies never remask, so only a user's policy is given these two.
+    tokens: torch.Tensor | None = field(default=None, compare=False)  # the block's ids, masks included
+    committed: torch.Tensor | None = field(default=None, compare=False)  # bool: the block's remaskable positions
+    random: np.random.Generator | None = field(default=None, compare=False)  # the row's stream, if "random" is needed
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """What a policy returns in order to remask. Each field is indices into the block, or a bool mask over it."""
+
+    commit: Any = ()
+    remask: Any = ()
 
 
 class Policy(Protocol):
-    """A policy of your own. See docs/policies.md."""
+    """A policy of your own. It may also have `needs`, a set of "logits", "kl" and "random". See docs/policies.md."""
 
     def select(self, scores: Scores, state: RowState) -> Any:
-        """Given one row's block, returns the positions to commit: a bool mask over the block, or indices into it."""
+        """Given one row's block, returns a `Decision`, or only the positions to commit."""
 
 
 class Choice(NamedTuple):
-    """Positions count from the block's start."""
+    """A checked decision, with what the trace shows of it. Positions count from the block's start."""
 
     picks: np.ndarray  # masked positions to commit
-    steps: int = 1  # taken on these scores, idle ones included
+    steps: int = 1  # taken on these scores, including those that committed nothing
     phase: str | None = None  # DiCo's, in the step that committed
     zones: Sequence[tuple[int, int]] = ()  # and its zones, by first and last position
+    remask: np.ndarray = NO_POSITIONS  # committed positions to mask again
+    may_remask: bool = False  # the policy returned a `Decision`, so a later step may remask even if this one does not
 
 
-class Selector(Protocol):
-    """Follows one row on the host: how the loop runs each policy that the kernels do not apply themselves."""
+class BasePolicy(ABC):
+    """A policy as the engine runs it. One object serves all rows: what it knows of a row stands in `state.memory`."""
 
-    def advance(self, block: BlockScores, state: RowState) -> Choice: ...
+    name: str
+    needs: frozenset[str] = frozenset()
+    may_remask = False
+
+    @property
+    def device_rule(self) -> Rule | None:
+        """The rule that a kernel may apply in place of `select`, if there is one."""
+        return None
+
+    @property
+    def logits_blocks(self) -> int:
+        """How many blocks, from the current one on, the policy needs the logits of at every position."""
+        return 1 if self.needs & {"logits", "kl"} else 0
+
+    @abstractmethod
+    def select(self, scores: BlockScores, state: RowState) -> Choice:
+        """Decides one step of one row."""
+
+    def advance(self, scores: BlockScores, state: RowState) -> Choice:
+        return self.select(scores, state)
+
+
+Selector = Any

@@ -1,32 +1,94 @@
-"""Runs a user's policy object, and holds it to the rules that keep the loop finite."""
+"""A user's policy object: finding its class by name, and checking what it asks for and what it returns."""
 
 from __future__ import annotations
 
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
-import torch
 
-from ..scoring.scores import BlockScores, Scores
-from .base import Choice, Policy, RowState
+from ..utils.checks import one_of
+from .base import NO_POSITIONS, BasePolicy, Choice, Decision, Policy, RowState
+
+if TYPE_CHECKING:
+    from ..scoring.scores import BlockScores
+
+NEEDS = ("logits", "kl", "random")
 
 
-class CustomSelector:
+class UserPolicy(BasePolicy):
+    """Gives the user's object torch tensors, and makes sure that each step commits something."""
+
+    may_remask = True
+
     def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+        self.policy, self.name = policy, type(policy).__name__
+        needs = getattr(policy, "needs", None) or ()
+        listed = list(needs) if isinstance(needs, Iterable) and not isinstance(needs, str) else [needs]
+        for need in listed:
+            one_of(f"need of policy {self.name}:", need, NEEDS)
+        self.needs = frozenset(listed)
 
-    def advance(self, block: BlockScores, state: RowState) -> Choice:
-        # Copies, so that a policy may edit or keep them.
-        scores = Scores(torch.from_numpy(block.token.copy()), *torch.from_numpy(block.values.copy()))
-        wanted = self._positions(self.policy.select(scores, state), len(block.token))
-        picks = np.intersect1d(wanted, block.masked())
-        return Choice(picks if len(picks) else block.ranked(block.masked())[:1])
+    def select(self, scores: BlockScores, state: RowState) -> Choice:
+        answer = self.policy.select(scores.as_tensors(), state)
+        masked, length = scores.masked(), len(scores.token)
+        if isinstance(answer, Decision):
+            commit = self._positions(() if answer.commit is None else answer.commit, length, " as `commit`")
+            remask = self._positions(() if answer.remask is None else answer.remask, length, " as `remask`")
+        else:
+            commit, remask = self._positions(answer, length), NO_POSITIONS
+        picks = np.intersect1d(commit, masked)
+        if not len(picks):
+            picks = scores.ranked(masked)[:1]
+        return Choice(picks, remask=remask, may_remask=isinstance(answer, Decision))
 
-    def _positions(self, answer: object, length: int) -> np.ndarray:
-        chosen = np.atleast_1d(answer.detach().cpu().numpy() if isinstance(answer, torch.Tensor) else np.array(answer))
-        if chosen.dtype == bool and chosen.shape == (length,):
-            return np.flatnonzero(chosen)
-        if chosen.size == 0 or (chosen.dtype.kind in "iu" and chosen.min() >= 0 and chosen.max() < length):
+    def _positions(self, answer: Any, length: int, role: str = "") -> np.ndarray:
+        try:
+            chosen = np.atleast_1d(answer.detach().cpu().numpy() if hasattr(answer, "detach") else np.array(answer))
+        except (TypeError, ValueError, RuntimeError):  # a ragged list, or a dtype that numpy lacks
+            chosen = np.array([None])
+        if chosen.size == 0:
+            return NO_POSITIONS
+        if chosen.dtype == bool:
+            if chosen.shape == (length,):
+                return np.flatnonzero(chosen)
+            cause = f"a mask of shape {list(chosen.shape)}"
+        elif chosen.dtype.kind not in "iu":
+            cause = f"{answer!r}, which is neither bools nor integers"
+        elif chosen.squeeze().ndim > 1:  # `nonzero()` gives [n, 1], which is as good as [n]
+            cause = f"indices of shape {list(chosen.shape)}"
+        elif len(outside := chosen[(chosen < 0) | (chosen >= length)]):
+            cause = f"index {outside[0]}, which is out of range"
+        else:
             return chosen.astype(np.int64).ravel()
         raise ValueError(
-            f"{type(self.policy).__name__}.select must return a bool mask of length {length}, "
-            f"or indices from 0 to {length - 1}; it returned {answer!r}"
+            f"{self.name}.select must return a bool mask of length {length}, "
+            f"or indices from 0 to {length - 1}; it returned{role} {cause}"
         )
+
+
+def import_policy(name: str, parameters: dict[str, Any]) -> Policy:
+    """An object of the class named "module.Class"."""
+    module_name, _, class_name = name.rpartition(".")
+    # The `dlmfast` script does not search the working folder, as `python` would.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        kind = getattr(importlib.import_module(module_name), class_name, None)
+    except (ImportError, SyntaxError) as error:
+        raise ValueError(f"policy {name!r}: could not import {module_name}: {error}") from None
+    if not isinstance(kind, type) or not hasattr(kind, "select"):
+        raise ValueError(f"unknown policy {name!r}: {module_name} has no class {class_name} with a select method")
+    try:
+        inspect.signature(kind).bind(**parameters)
+    except TypeError as error:
+        raise ValueError(f"policy {name!r}: {error}") from None
+    return kind(**parameters)
+
+
+def CustomSelector(policy: Any) -> Any:
+    return policy

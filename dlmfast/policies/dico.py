@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..utils.checks import integer, one_of, real
 from . import rules
-from .base import Choice, RowState
+from .base import BasePolicy, Choice, RowState
 
 if TYPE_CHECKING:
     from ..scoring.scores import BlockScores
@@ -20,7 +19,7 @@ Zone = tuple[int, int]  # first and last position
 
 
 @dataclass(frozen=True)
-class Dico:
+class Dico(BasePolicy):
     """The parameters, described in docs/policies.md."""
 
     seeds: int = 4
@@ -33,11 +32,13 @@ class Dico:
     seeding: str = "soft_nms"
     seed_threshold: float = 0.3
     low: float = 0.6
-    sure: float = 0.98  # a literal in the authors' code
+    sure: float = 0.98  # the authors' code has no option for this
     tolerance: int = 2
     divide_steps: int = 10
     gate: float = 0.8
     margin: float = 3.0
+
+    name = "dico"
 
     def __post_init__(self) -> None:
         integer("seeds", self.seeds, least=1)
@@ -52,85 +53,100 @@ class Dico:
         real("alpha", self.alpha, ends="[)")
         real("margin", self.margin)
 
+    def select(self, scores: BlockScores, state: RowState) -> Choice:
+        if "dico" not in state.memory:
+            state.memory["dico"] = DicoState(rounds_left=math.floor(len(scores.token) * self.gate))
+        return _Steps(self, scores, state).until_commit()
 
-class DicoSelector:
-    """One row's DiCo. The phases are generators that pause only when a commit has made the scores stale."""
 
-    def __init__(self, params: Dico) -> None:
-        self.params = params
-        self.phases: Generator[bool] | None = None
+@dataclass
+class DicoState:
+    """Where a row stands in its current block."""
 
-    def advance(self, block: BlockScores, state: RowState) -> Choice:
-        self.block, self.state = block, state
+    rounds_left: int
+    phase: str = "new_round"  # or "divide", "conquer", "finalize"
+    zones: list[Zone] = field(default_factory=list)
+    divide_steps_left: int = 0
+    stalls: int = 0  # Divide steps in a row that did not advance
+
+
+class _Steps:
+    """The steps that DiCo takes on one pass's scores. A step that commits nothing leaves the scores valid."""
+
+    def __init__(self, params: Dico, block: BlockScores, state: RowState) -> None:
+        self.params, self.block, self.state = params, block, state
+        self.dico: DicoState = state.memory["dico"]
         self.masked = block.token >= 0
-        self.choice, self.steps = Choice(np.empty(0, np.int64)), 0
-        self.phases = self.phases or self._block()
-        if not next(self.phases, False):
-            self.phases = None
-        return self.choice._replace(steps=self.steps)
 
-    def _step(self, phase: str, zones: list[Zone], picks: np.ndarray) -> Generator[bool]:
-        self.steps += 1
-        if len(picks):
-            self.choice = Choice(picks, phase=phase, zones=zones)
-            self.masked[picks] = False
-            if self.masked.any():
-                yield True
-
-    def _block(self) -> Generator[bool]:
-        p = self.params
-        for _ in range(math.floor(len(self.masked) * p.gate)):
-            zones = yield from self._divide()
-            if not zones:
+    def until_commit(self) -> Choice:
+        """Steps until one commits. If that fills the block, the block's remaining empty steps are counted too."""
+        choice, steps = Choice(np.empty(0, np.int64)), 0
+        while not len(choice.picks) or not self.masked.any():
+            if self.dico.phase == "new_round":
+                self._start_round(self.state.steps + steps)
+            if self.dico.phase == "finalize" and not self.masked.any():
+                del self.state.memory["dico"]
                 break
-            yield from self._conquer(zones)
-            if self.masked.mean() < 1 - p.gate:
-                break
-        while self.masked.any():
-            picks = rules.select(rules.margin(p.margin, p.sure), self.block, self._masked_in())
-            yield from self._step("finalize", [], picks)
+            step = {"divide": self._divide, "conquer": self._conquer, "finalize": self._finalize}[self.dico.phase]()
+            steps += 1
+            if len(step.picks):
+                choice = step
+        return choice._replace(steps=steps)
 
-    def _divide(self) -> Generator[bool, None, list[Zone]]:
-        p = self.params
-        zones: list[Zone] = []
-        stalls = 0
-        for _ in range(min(p.divide_steps, self.state.gen_length - self.state.steps - self.steps)):
-            guided = self._guided()
-            seeds = self._seeds(guided)
-            starts = [next((z for z in zones if z[0] <= seed <= z[1]), (seed, seed)) for seed in seeds]
-            passes = guided >= np.float32(p.seed_threshold)
-            earlier, zones = zones, merge(zones + [grow(z, passes, 0, len(guided) - 1, p.tolerance) for z in starts])
-            yield from self._step("divide", zones, np.array(seeds, np.int64))
+    def _start_round(self, steps_so_far: int) -> None:
+        dico = self.dico
+        dico.divide_steps_left = min(self.params.divide_steps, self.state.gen_length - steps_so_far)
+        dico.phase = "divide" if dico.rounds_left > 0 and dico.divide_steps_left > 0 else "finalize"
+        dico.rounds_left -= 1
+        dico.zones, dico.stalls = [], 0
 
-            advanced = (
-                any(zone not in earlier for zone in starts)
-                or len(zones) != len(earlier)
-                or any(10 * (b - a + 1) >= 11 * (d - c + 1) for (a, b), (c, d) in zip(zones, earlier, strict=True))
-            )
-            stalls = 0 if advanced else stalls + 1
-            if not seeds or stalls == 2 or self._mean(guided, zones) >= np.float32(p.low):
-                break
-        return self._trim(zones)
+    def _divide(self) -> Choice:
+        p, dico, earlier = self.params, self.dico, self.dico.zones
+        guided = self._guided()
+        seeds = self._seeds(guided)
+        starts = [next((z for z in earlier if z[0] <= seed <= z[1]), (seed, seed)) for seed in seeds]
+        passes = guided >= np.float32(p.seed_threshold)
+        zones = merge(earlier + [grow(z, passes, 0, len(guided) - 1, p.tolerance) for z in starts])
+        self.masked[seeds] = False
 
-    def _conquer(self, zones: list[Zone]) -> Generator[bool]:
-        p, low = self.params, np.float32(self.params.low)
+        advanced = (
+            any(zone not in earlier for zone in starts)
+            or len(zones) != len(earlier)
+            or any(10 * (b - a + 1) >= 11 * (d - c + 1) for (a, b), (c, d) in zip(zones, earlier, strict=True))
+        )
+        dico.zones, dico.stalls = zones, 0 if advanced else dico.stalls + 1
+        dico.divide_steps_left -= 1
+        confident = self._mean(guided, zones) >= np.float32(p.low)
+        if not seeds or not dico.divide_steps_left or dico.stalls == 2 or confident:
+            dico.zones = self._trim(zones)
+            dico.phase = "conquer" if dico.zones else "finalize"
+        return Choice(np.array(seeds, np.int64), phase="divide", zones=zones)
+
+    def _conquer(self) -> Choice:
+        p, dico, zones, low = self.params, self.dico, self.dico.zones, np.float32(self.params.low)
         rule = rules.factor(p.factor) if p.rule == "factor" else rules.threshold(p.threshold)
-        while zones:
-            confidence = self.block.confidence.astype(np.float64)
-            picks = np.concatenate([rules.apply(rule, self.block, self._masked_in(zone)) for zone in zones])
-            if not len(picks):
-                top = self.block.ranked(self._masked_in())[:1]
-                picks = top[confidence[top] >= low]
-            yield from self._step("conquer", zones, np.union1d(picks, np.flatnonzero(confidence > np.float32(p.sure))))
+        confidence = self.block.confidence.astype(np.float64)
+        picks = np.concatenate([rules.apply(rule, self.block, self._masked_in(zone)) for zone in zones])
+        if not len(picks):
+            top = self.block.ranked(self._masked_in())[:1]
+            picks = top[confidence[top] >= low]
+        committed = np.union1d(picks, np.flatnonzero(confidence > np.float32(p.sure)))
+        self.masked[committed] = False
 
-            # The right limits are one short of the natural ones, as in the code behind the published results.
-            lefts = [0] + [last + 1 for _, last in zones[:-1]]
-            rights = [first - 2 for first, _ in zones[1:]] + [len(confidence) - 2]
-            limits = zip(zones, lefts, rights, strict=True)
-            zones = merge(self._trim([grow(z, confidence > low, a, b, p.tolerance) for z, a, b in limits]))
-            # With no pick every confidence is under `low`, and so is their mean.
-            if not len(picks) or self._mean(confidence, zones) < low:
-                break
+        # The right limits are one short of the natural ones, as in the code behind the published results.
+        lefts = [0] + [last + 1 for _, last in zones[:-1]]
+        rights = [first - 2 for first, _ in zones[1:]] + [len(confidence) - 2]
+        limits = zip(zones, lefts, rights, strict=True)
+        dico.zones = merge(self._trim([grow(z, confidence > low, a, b, p.tolerance) for z, a, b in limits]))
+        # With no pick every confidence is under `low`, and so is their mean.
+        if not len(picks) or not dico.zones or self._mean(confidence, dico.zones) < low:
+            dico.phase = "finalize" if self.masked.mean() < 1 - p.gate else "new_round"
+        return Choice(committed, phase="conquer", zones=zones)
+
+    def _finalize(self) -> Choice:
+        picks = rules.select(rules.margin(self.params.margin, self.params.sure), self.block, self._masked_in())
+        self.masked[picks] = False
+        return Choice(picks, phase="finalize", zones=[])
 
     def _guided(self) -> np.ndarray:
         p, first = self.params, int(self.masked.argmax())

@@ -8,19 +8,27 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..utils.checks import integer, real
+from .base import BasePolicy, Choice, RowState
 
 if TYPE_CHECKING:
     from ..scoring.scores import BlockScores
 
-# From Fast-dLLM's rule as the DiCo release runs it.
+# The DiCo release adds this to 1 - c in Fast-dLLM's factor rule.
 FACTOR_SLACK = 1e-6
 
 
 @dataclass(frozen=True)
-class Rule:
+class Rule(BasePolicy):
     name: str
     limit: float  # k, threshold, factor, gamma or margin
     sure: float = 1.0  # `margin` only
+
+    @property
+    def device_rule(self) -> Rule:
+        return self
+
+    def select(self, scores: BlockScores, state: RowState) -> Choice:
+        return Choice(select(self, scores, scores.masked()))
 
 
 def topk(k: int = 1) -> Rule:

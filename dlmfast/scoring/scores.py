@@ -26,6 +26,7 @@ class Scores:
     is computed from the mass outside the token, so it still tells them apart where `confidence` rounds to 1.
 
     A policy also sees positions that are not masked. There `token` is -1, `entropy` is +inf and the rest is -inf.
+    Only a policy that names them in its `needs` gets `logits` and `kl`.
     """
 
     token: torch.Tensor
@@ -33,6 +34,8 @@ class Scores:
     margin: torch.Tensor
     entropy: torch.Tensor
     log_odds: torch.Tensor
+    logits: torch.Tensor | None = None  # [block, V], on the model's device
+    kl: torch.Tensor | None = None  # KL(the previous pass's distribution || this one's); +inf on a block's first pass
 
     @property
     def masked(self) -> torch.Tensor:
@@ -44,6 +47,8 @@ class BlockScores(NamedTuple):
 
     token: np.ndarray  # [B]
     values: np.ndarray  # [4, B]: confidence, margin, entropy, log-odds
+    logits: torch.Tensor | None = None  # [B, V], on the model's device, if the policy needs them
+    kl: np.ndarray | None = None  # [B], if the policy needs it
 
     @property
     def confidence(self) -> np.ndarray:
@@ -60,6 +65,12 @@ class BlockScores(NamedTuple):
     @property
     def log_odds(self) -> np.ndarray:
         return self.values[3]
+
+    def as_tensors(self) -> Scores:
+        """What a user's policy sees. These are copies, so it may edit or keep them."""
+        confidence, margin, entropy, log_odds = torch.from_numpy(self.values.copy())
+        kl = None if self.kl is None else torch.from_numpy(self.kl)
+        return Scores(torch.from_numpy(self.token.copy()), confidence, margin, entropy, log_odds, self.logits, kl)
 
     def masked(self) -> np.ndarray:
         return np.flatnonzero(self.token >= 0)
