@@ -17,6 +17,12 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 
 
+def pytest_configure(config):
+    # dlmfast warns when it falls back to the reference or to eager steps. Such a time must never be stored.
+    for message in ("dlmfast is using", "a step runs eagerly"):
+        config.addinivalue_line("filterwarnings", f"error:{message}")
+
+
 @pytest.fixture(scope="session")
 def tiny(request):
     return request.config.getoption("--tiny")

@@ -9,6 +9,7 @@ from support import BACKENDS, device_of, interpreted, noise
 
 from dlmfast import backends
 from dlmfast.backends import int8_reference, layer_reference
+from dlmfast.backends.cudnn import without_cudnn_attention
 from dlmfast.backends.reference import TorchBackend
 from dlmfast.models.forward_batch import ForwardBatch, Segment, pack
 
@@ -151,3 +152,19 @@ def test_top_p_and_top_k_keep_what_a_sort_keeps(backend, top_p, top_k):
     # In a row this flat, one token weighs less than the rounding of the total.
     assert (actual[0].cpu() != expected[0]).sum() <= 1
     assert torch.equal(actual[1:5].cpu(), expected[1:5]) and actual[5, 11].isnan()
+
+
+@pytest.mark.parametrize("setting", [True, False])
+def test_cudnn_attention_is_off_only_while_a_pass_runs(setting):
+    gpu, enabled = torch.device("cuda", 0), torch.backends.cuda.cudnn_sdp_enabled
+    before = enabled()
+    torch.backends.cuda.enable_cudnn_sdp(setting)
+    # Two threads' passes, of which the first to start is the first to end.
+    first, second = without_cudnn_attention(gpu), without_cudnn_attention(gpu)
+    try:
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert not enabled()
+        second.__exit__(None, None, None)
+        assert enabled() == setting
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -14,13 +14,13 @@ CPU = torch.device("cpu")
 TOKENS, HEAD_DIM = 6, 128
 
 
-def check_layer_kernels(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
+def check_layer_kernels(ops: Any, device: torch.device, dtype: torch.dtype) -> None:
     results = zip(_float_results(ops, device, dtype), _float_results(layer_reference, CPU, dtype), strict=True)
     for (name, actual), (_, expected) in results:
         same(f"{name} in {dtype}", actual, expected, max(2e-5, 2 * torch.finfo(dtype).eps))
 
 
-def check_int8_kernels(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
+def check_int8_kernels(ops: Any, device: torch.device, dtype: torch.dtype) -> None:
     results = zip(_quantized_results(ops, device, dtype), _quantized_results(layer_reference, CPU, dtype), strict=True)
     for (name, (values, scales)), (_, (expected, expected_scales)) in results:
         # A float that differs in its last bit can round to the neighbouring integer.
@@ -39,7 +39,7 @@ def check_int8_kernels(ops: ModuleType, device: torch.device, dtype: torch.dtype
     same(f"int8 product in {dtype}", actual, expected, max(1e-5, torch.finfo(dtype).eps))
 
 
-def _float_results(ops: ModuleType, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+def _float_results(ops: Any, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
     residual, update, packed, weights = random_tensor(4, TOKENS, 8 * HEAD_DIM).to(device, dtype)
     yield "RMSNorm", ops.add_norm(residual, update, weights[0], 1e-5)
     yield "residual", residual
@@ -61,7 +61,7 @@ def _float_results(ops: ModuleType, device: torch.device, dtype: torch.dtype) ->
 
 
 def _quantized_results(
-    ops: ModuleType, device: torch.device, dtype: torch.dtype
+    ops: Any, device: torch.device, dtype: torch.dtype
 ) -> Iterator[tuple[str, int8_reference.Quantized]]:
     residual, update, packed, weights = random_tensor(4, TOKENS, 1008).to(device, dtype)
     yield "rotation", ops.quantize(packed)

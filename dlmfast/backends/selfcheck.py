@@ -29,6 +29,11 @@ def check_decisions(backend: Backend, device: torch.device, small: bool = False)
         if rule is not None and actual_job.tokens is not None and expected_job.tokens is not None:
             same(f"{label}: picks", actual.picked, expected.picked, 0)
             same(f"{label}: written tokens", actual_job.tokens, expected_job.tokens, 0)
+    logits = (3 * random_tensor(4, 8208)).bfloat16().float()
+    filtered = logits.to(device, copy=True)
+    backend.truncate(filtered, 2.0, 0.9, 20)
+    TorchBackend().truncate(logits, 2.0, 0.9, 20)
+    same("top-p and top-k", filtered, logits, 0)
     # Few policies need the KL, so the check on first use does not pay for compiling it.
     if not small:
         p, q = (3 * random_tensor(2, 6, 8208)).bfloat16()
