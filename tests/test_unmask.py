@@ -1,12 +1,15 @@
+import json
 import math
 
 import pytest
 import torch
+from chain import MASK_ID, Chain
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BACKENDS, device_of, noise, peaked
+from support import BACKENDS, DATA, device_of, noise, peaked
 
 import dlmfast
+from dlmfast.policies.klass import Klass
 
 MASK = 7
 
@@ -121,10 +124,70 @@ def test_a_policy_object(backend):
     assert tokens.tolist() == [1, MASK, 4]
 
 
+def test_a_loop_with_state_gives_the_conformance_tokens():
+    cases = map(json.loads, (DATA / "policy_cases.jsonl").read_text().splitlines())
+    cases = [case for case in cases if case["policy"].startswith("dico") and case["gen_length"] <= 64]
+    assert any(case["block_length"] < case["gen_length"] for case in cases)
+    for case in cases:
+        chain, length, state = Chain(**case["chain"]), case["gen_length"], {}
+        ids = torch.tensor([case["prompt"] + [MASK_ID] * length])
+        for start in range(len(case["prompt"]), ids.shape[1], case["block_length"]):
+            block = slice(start, start + case["block_length"])
+            while (ids[:, block] == MASK_ID).any():
+                logits = chain(ids).logits[:, block]
+                dlmfast.unmask(logits, ids[:, block], MASK_ID, case["policy"], state=state, gen_length=length)
+        assert ids[0, -length:].tolist() == case["tokens"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_state_carries_each_rows_memory_and_previous_logits(backend):
+    seen = []
+
+    class Watcher:
+        needs = frozenset({"kl"})
+
+        def select(self, scores, state):
+            state.memory["calls"] = state.memory.get("calls", 0) + 1
+            seen.append((state.memory["calls"], state.steps, state.block_start, scores.kl[0].item()))
+            return []
+
+    tokens, state = torch.tensor([[MASK, MASK], [1, MASK]]), {}
+    even, skewed = with_confidences([0.5, 0.5]).expand(2, 2, 8), with_confidences([0.75, 0.75]).expand(2, 2, 8)
+    unmask(even, tokens, Watcher(), backend, state=state)
+    unmask(skewed, tokens, Watcher(), backend, state=state)
+    unmask(even, torch.full((2, 2), MASK), Watcher(), backend, state=state)
+    moved = pytest.approx(math.log(4 / 3) / 2, abs=1e-6)
+    assert seen == [(1, 0, 0, math.inf)] * 2 + [(2, 1, 0, moved), (3, 2, 2, math.inf), (2, 1, 2, math.inf)]
+
+
+def test_remasks_are_written_and_end_with_the_budget():
+    class Undo:
+        def select(self, scores, state):
+            return dlmfast.Decision(remask=state.committed)
+
+    logits, tokens, state, seen = peaked([2, 3, 4], [1, 5, 3]), torch.tensor([1, MASK, MASK]), {}, []
+    while MASK in tokens:
+        unmask(logits, tokens, Undo(), "cpu", state=state)
+        seen.append(tokens.tolist())
+    assert seen == [[MASK, 3, MASK], [MASK, MASK, 4], [MASK, 3, MASK], [MASK, 3, 4], [2, 3, 4]]
+
+
+def test_a_state_serves_one_set_of_rows():
+    state = {}
+    dlmfast.unmask(noise(2, 9, 8), torch.full((2, 9), MASK), MASK, "dico", state=state)
+    with pytest.raises(ValueError, match="this state is for policy dico on 2 rows"):
+        dlmfast.unmask(noise(3, 9, 8), torch.full((3, 9), MASK), MASK, "dico", state=state)
+    with pytest.raises(ValueError, match="unfinished block of 9, but tokens has 4"):
+        dlmfast.unmask(noise(2, 4, 8), torch.full((2, 4), MASK), MASK, "dico", state=state)
+
+
 @pytest.mark.parametrize(
     ("tokens", "options", "cause"),
     [
         (torch.zeros(2, 3).long(), {"policy": "dico"}, "dico keeps state"),
+        (torch.zeros(2, 3).long(), {"policy": Klass()}, "klass keeps state"),
+        (torch.zeros(2, 3).long(), {"state": []}, "state must be a dict"),
+        (torch.zeros(2, 3).long(), {"gen_length": 0}, "gen_length must be"),
         (torch.zeros(2, 4).long(), {}, r"\[2, 4\] and \[2, 3, 8\]"),
         (torch.zeros(2, 3), {}, "int32 or int64"),
         (torch.zeros(1, 3).long().expand(2, 3), {}, "expanded view"),

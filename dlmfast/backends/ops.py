@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from .. import backends, policies
-from ..policies.base import Policy, RowState
-from ..policies.custom import CustomSelector
+from ..policies.base import BasePolicy, Choice, Policy
 from ..policies.dico import Dico
-from ..policies.rules import Rule
 from ..scoring.buffers import SamplerInput, SamplerOutput
 from ..scoring.scores import BAD_LOGITS, BAD_LOGITS_CAUSE, BlockScores, Scores
-from ..utils.checks import token_id
+from ..utils.checks import integer, token_id
+from .base import Backend
+from .policy_state import PolicyState
 
 
 def score(logits: torch.Tensor, backend: str = "auto", *, mask_id: int | None = None, check: bool = True) -> Scores:
@@ -25,8 +27,8 @@ def score(logits: torch.Tensor, backend: str = "auto", *, mask_id: int | None = 
     waits, and such a row gets token -2 and NaN scores.
     """
     rows = _as_rows(logits)
-    job = SamplerInput(rows, -1 if mask_id is None else token_id("mask_id", mask_id, rows.shape[2]))
-    output = backends.resolve(backend, rows.device).decide(job)
+    inputs = SamplerInput(rows, -1 if mask_id is None else token_id("mask_id", mask_id, rows.shape[2]))
+    output = backends.resolve(backend, rows.device).decide(inputs)
     shape = logits.shape[:-1]
     if check:
         _check_logits(output, shape)
@@ -41,6 +43,8 @@ def unmask(
     backend: str = "auto",
     *,
     check: bool = True,
+    state: dict[str, Any] | None = None,
+    gen_length: int | None = None,
 ) -> torch.Tensor:
     """Takes one step: writes the chosen tokens into `tokens` in place, and returns a bool tensor that says where.
 
@@ -48,25 +52,33 @@ def unmask(
     larger tensors work, and are not copied. Bad logits at a masked position raise ValueError and leave `tokens` as
     they were. On a GPU that check waits for the device; with `check=False` nothing waits, and such a position
     stays masked.
+
+    `state` is a dict, empty at first, that carries the policy's memory, previous logits and remask budget from call to
+    call. Once a row's block is full, the next masks in that row open its next block. `gen_length` is the length of all
+    its blocks together; by default the current block is the last. A policy may remask any token in `tokens`.
     """
     chosen = policies.resolve(policy)
-    if isinstance(chosen, Dico):
-        raise ValueError("dico keeps state between steps, so unmask cannot run it; use decode, or a one-step policy")
+    if state is None and (isinstance(chosen, Dico) or chosen.needs & {"kl", "reverse_kl"}):
+        raise ValueError(f"{chosen.name} keeps state between steps; pass unmask one dict, at first empty, as `state`")
+    if state is not None and not isinstance(state, dict):
+        raise ValueError(f"state must be a dict that starts empty, not {state!r}")
+    gen_length = 0 if gen_length is None else integer("gen_length", gen_length, least=1)
     rows = _as_rows(logits)
     _check_tokens(tokens, logits)
     grid = torch.atleast_2d(tokens)
-    job = SamplerInput(rows, token_id("mask_id", mask_id, rows.shape[2]), grid)
-    output = backends.resolve(backend, rows.device).decide(job, chosen if isinstance(chosen, Rule) else None)
+    inputs = SamplerInput(rows, token_id("mask_id", mask_id, rows.shape[2]), grid)
+    kernels = backends.resolve(backend, rows.device)
+    output = kernels.decide(inputs, chosen.device_rule)
 
-    if not isinstance(chosen, Rule):
+    if chosen.device_rule is None:
         if check:
             _check_logits(output, tokens.shape)
-        _apply_custom(chosen, job, output)
+        _select_on_host(_progress_of(state, chosen, kernels, inputs), inputs, grid, output, gen_length)
     elif check:
         try:
             _check_logits(output, tokens.shape)
         except ValueError:
-            grid.masked_fill_(output.picked, job.mask_id)
+            grid.masked_fill_(output.picked, inputs.mask_id)
             raise
     return output.picked.view(tokens.shape)
 
@@ -111,13 +123,56 @@ def _check_logits(output: SamplerOutput, shape: torch.Size) -> None:
         raise ValueError(f"the logits of {place} {BAD_LOGITS_CAUSE}")
 
 
-def _apply_custom(policy: Policy, job: SamplerInput, output: SamplerOutput) -> None:
+@dataclass
+class _RowProgress:
+    """What `unmask` keeps of one row from call to call."""
+
+    policy_state: PolicyState
+    random: np.random.Generator | None
+    block_start: int = 0
+    steps: int = 0
+    block_length: int = 0  # 0 between blocks
+
+    def step(self, scores: BlockScores, tokens: np.ndarray, logits: torch.Tensor, gen_length: int) -> Choice:
+        mask_id, start = self.policy_state.mask_id, self.block_start
+        if self.block_length not in (0, len(tokens)):
+            raise ValueError(f"state is in an unfinished block of {self.block_length}, but tokens has {len(tokens)}")
+        # A policy reads only the ids of its block. Of the others, it is enough that earlier ones are not masks.
+        margins = start, max(gen_length - start - len(tokens), 0)
+        answer = np.pad(tokens.astype(np.int64), margins, constant_values=(-1, mask_id))
+        choice = self.policy_state.step(scores, answer, start, self.steps, random=self.random, logits=logits)
+        self.steps, self.block_length = self.steps + choice.steps, len(tokens)
+        if len(choice.picks) == np.count_nonzero(tokens == mask_id) and not len(choice.remask):
+            self.block_start, self.block_length = start + len(tokens), 0
+        return choice
+
+
+def _progress_of(
+    state: dict[str, Any] | None, policy: BasePolicy, backend: Backend, inputs: SamplerInput
+) -> list[_RowProgress]:
+    state = {} if state is None else state
+    rows, _, vocab = inputs.logits.shape
+    purpose = f"policy {policy.name} on {rows} rows, with mask_id {inputs.mask_id} of {vocab} tokens"
+    if state.setdefault("purpose", purpose) != purpose:
+        raise ValueError(f"this state is for {state['purpose']}, not for {purpose}; start a new one with state={{}}")
+    if "rows" not in state:
+        seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if "random" in policy.needs else None
+        streams = [None if seeds is None else np.random.default_rng(seeds[row]) for row in range(rows)]
+        state["rows"] = [_RowProgress(PolicyState(policy, backend, inputs.mask_id), stream) for stream in streams]
+    return state["rows"]
+
+
+def _select_on_host(
+    rows: list[_RowProgress], inputs: SamplerInput, grid: torch.Tensor, output: SamplerOutput, gen_length: int
+) -> None:
     token, values, _ = output.read()
-    picked = np.zeros(output.shape, bool)
-    for row, flags in enumerate(picked):
-        block = BlockScores(token[row], values[:, row])
-        if masks := len(block.masked()):
-            state = RowState(gen_length=len(flags), block_start=0, unmasked=len(flags) - masks, steps=0)
-            flags[CustomSelector(policy).advance(block, state).picks] = True
+    tokens = grid.cpu().numpy()
+    picked, remasked = np.zeros(output.shape, bool), np.zeros(output.shape, bool)
+    for index, row in enumerate(rows):
+        scores = BlockScores(token[index], values[:, index])
+        if len(scores.masked()):
+            choice = row.step(scores, tokens[index], inputs.logits[index], gen_length)
+            picked[index, choice.picks], remasked[index, choice.remask] = True, True
     output.picked.copy_(torch.from_numpy(picked))
-    job.write_back(output)
+    inputs.write_back(output)
+    grid.masked_fill_(torch.from_numpy(remasked).to(grid.device), inputs.mask_id)
