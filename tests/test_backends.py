@@ -1,10 +1,11 @@
 """Choosing a back end, checking it, and the C++ binding's own guards."""
 
 import os
-import subprocess
+import re
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,14 +166,22 @@ def test_score_releases_the_gil():
         thread.join()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def peak_growth(function):
+    """How far, in MB, the call raises this process's resident memory."""
+
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) / 1000
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak to the present size
+    before = peak()
+    function()
+    return peak() - before
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's /proc")
 def test_score_needs_no_vocabulary_sized_memory():
-    program = """
-import resource, torch, dlmfast
-logits = torch.ones(256, 126464, dtype=torch.bfloat16)
-dlmfast.score(logits[:2])
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-dlmfast.unmask(logits, torch.zeros(256, dtype=torch.int64), 0, backend="cpu")
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-"""
-    assert int(subprocess.check_output([sys.executable, "-c", program], env=os.environ)) < 8000  # KiB, of 63,000
+    logits = torch.ones(256, 126464, dtype=torch.bfloat16)  # 65 MB
+    dlmfast.unmask(logits[:2], torch.zeros(2, dtype=torch.int64), 0, backend="cpu")
+    assert peak_growth(lambda: dlmfast.unmask(logits, torch.zeros(256, dtype=torch.int64), 0, backend="cpu")) < 8
+    assert peak_growth(lambda: backends.host().kl(logits, logits)) < 8
+    assert peak_growth(logits.clone) > 50  # the measure does see a copy
