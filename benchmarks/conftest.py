@@ -1,4 +1,4 @@
-"""Runs races under pytest-benchmark, stores them, and closes with the targets. A missed target fails nothing."""
+"""Runs comparisons under pytest-benchmark, stores them, and prints the targets. A missed target fails nothing."""
 
 from pathlib import Path
 
@@ -49,20 +49,22 @@ def keep(request, tiny):
 
 
 @pytest.fixture
-def run_race(benchmark, keep, tiny):
-    """pytest-benchmark times ours. Before each of its rounds the rivals take their turns."""
+def run_comparison(benchmark, keep, tiny):
+    """pytest-benchmark times dlmfast. Before each of its rounds the baselines take their turns."""
 
-    def run(race, warm_up=True):
-        ours, *rivals = race.contenders
+    def run(comparison, warm_up=True):
+        ours, *baselines = comparison.variants
         if warm_up:
-            race.laps(race.contenders)
-            race.seconds.clear()
-        benchmark.group = race.group
+            comparison.time_once(comparison.variants)
+            comparison.seconds.clear()
+        benchmark.group = comparison.group
         benchmark.pedantic(
-            lambda: race.laps([ours]), setup=lambda: race.laps(rivals), rounds=1 if tiny else race.rounds
+            lambda: comparison.time_once([ours]),
+            setup=lambda: comparison.time_once(baselines),
+            rounds=1 if tiny else comparison.rounds,
         )
-        benchmark.extra_info.update(race.record())
-        keep(race.record())
+        benchmark.extra_info.update(comparison.record())
+        keep(comparison.record())
 
     return run
 

@@ -9,45 +9,45 @@ from typing import Any
 
 import torch
 
-# Several times any card's L2 cache.
+# Written before each GPU timing, to empty the L2 cache. It is several times the size of any card's.
 FLUSH_BYTES = 256 << 20
-# A CPU call shorter than this is repeated inside its lap.
-SHORTEST_LAP = 2e-3
+# A CPU call shorter than this is repeated, and the mean is taken.
+SHORTEST_TIMING = 2e-3
 
 
 @dataclass
 class Comparison:
-    """`contenders` begins with ours. `facts` describe the case, and are stored with the times."""
+    """`variants` are the ways to time, dlmfast's first. `facts` describe the case, and are stored with the times."""
 
     group: str
     facts: dict[str, Any]
-    contenders: Mapping[str, Callable[[], object]]
+    variants: Mapping[str, Callable[[], object]]
     device: torch.device
     rounds: int = 7
     threads: int = 1
-    seconds: dict[str, float] = field(default_factory=dict)  # the best lap of each
-    failed: dict[str, str] = field(default_factory=dict)  # rivals that cannot run here, and why
+    seconds: dict[str, float] = field(default_factory=dict)  # the best time of each
+    failed: dict[str, str] = field(default_factory=dict)  # baselines that cannot run here, and why
 
     def run(self) -> dict[str, Any]:
-        self.laps(self.contenders)  # warms up, and compiles
+        self.time_once(self.variants)  # warms up, and compiles
         self.seconds.clear()
         for _ in range(self.rounds):
-            self.laps(self.contenders)
+            self.time_once(self.variants)
         return self.record()
 
-    def laps(self, names: Iterable[str]) -> None:
+    def time_once(self, names: Iterable[str]) -> None:
         before = torch.get_num_threads()
         try:
             for name in (name for name in names if name not in self.failed):
                 torch.set_num_threads(self.threads)
                 try:
-                    lap = self._time(self.contenders[name])
+                    seconds = self._time(self.variants[name])
                 except RuntimeError as error:  # no memory for float64, or no compiler for torch.compile
-                    if name == next(iter(self.contenders)):
+                    if name == next(iter(self.variants)):
                         raise
                     self.failed[name] = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
                 else:
-                    self.seconds[name] = min(lap, self.seconds.get(name, lap))
+                    self.seconds[name] = min(seconds, self.seconds.get(name, seconds))
         finally:
             torch.set_num_threads(before)
 
@@ -67,7 +67,7 @@ class Comparison:
                 end.synchronize()
                 return start.elapsed_time(end) / 1e3
         calls, began = 0, time.perf_counter()
-        while not calls or time.perf_counter() - began < SHORTEST_LAP:
+        while not calls or time.perf_counter() - began < SHORTEST_TIMING:
             function()
             calls += 1
         return (time.perf_counter() - began) / calls

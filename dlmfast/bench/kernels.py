@@ -1,4 +1,4 @@
-"""The races for `score` and for a whole decision. The rivals do what the public decoders do."""
+"""Benchmarks of `score` and of a whole decision. The baselines do what the public decoders do."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from .. import backends, policies
 from ..backends.base import Backend
 from ..backends.ops import score
-from ..policies.base import RowState
-from ..policies.dico import Dico
-from ..policies.rules import Rule
+from ..backends.policy_state import PolicyState
+from ..policies.base import BasePolicy
 from ..scoring.buffers import SamplerInput
 from ..scoring.scores import BlockScores
 from .comparison import Comparison
@@ -28,11 +28,11 @@ def torch_score(logits: torch.Tensor, dtype: torch.dtype | None = None) -> tuple
     return token[..., 0], logits.to(dtype or logits.dtype).softmax(-1).gather(-1, token)[..., 0]
 
 
-def score_race(
+def compare_score(
     rows: int, vocab: int, dtype: torch.dtype, device: torch.device, compiled: bool = False, every_backend: bool = False
 ) -> Comparison:
     logits, backend = _logits(rows, vocab, dtype, device), _backend(device)
-    contenders: dict[str, Callable[[], object]] = {
+    variants: dict[str, Callable[[], object]] = {
         "dlmfast": lambda: score(logits, backend.name, check=False),
         "read": _read(logits),
         "torch": lambda: torch_score(logits),
@@ -40,40 +40,40 @@ def score_race(
     }
     if device.type == "cuda":
         target = torch.empty_like(logits)
-        contenders["copy"] = lambda: target.copy_(logits)
+        variants["copy"] = lambda: target.copy_(logits)
     if compiled:
-        contenders["torch.compile"] = _compiled(logits)
+        variants["torch.compile"] = _compiled(logits)
     if every_backend:
-        contenders["dlmfast torch"] = lambda: score(logits, "torch", check=False)
+        variants["dlmfast torch"] = lambda: score(logits, "torch", check=False)
     if every_backend and backend.name == "cpu":
         from .. import _native
         from ..backends.cpu import CpuBackend
 
         for simd in _native.simd_targets()[1:]:
-            contenders[f"dlmfast {simd}"] = functools.partial(CpuBackend(simd).decide, SamplerInput(logits))
-    return Comparison("score", _facts(logits, backend), contenders, device)
+            variants[f"dlmfast {simd}"] = functools.partial(CpuBackend(simd).decide, SamplerInput(logits))
+    return Comparison("score", _facts(logits, backend), variants, device)
 
 
-def decision_race(
+def compare_decision(
     policy: str, rows: int, vocab: int, dtype: torch.dtype, device: torch.device, masked_share: float = 0.5
 ) -> Comparison:
     """From logits to committed tokens, with `masked_share` of each block still masked."""
     logits, backend = _logits(rows, vocab, dtype, device), _backend(device)
     masked = torch.arange(logits.shape[1], device=device).expand(logits.shape[:2]) % round(1 / masked_share) == 0
     tokens = torch.where(masked, MASK_ID, 1)
-    chosen, job = policies.resolve(policy), SamplerInput(logits, MASK_ID)
-    # As in the loop, where the tokens live on the host: the decision does not consume its own input.
-    job = dataclasses.replace(job, source=dataclasses.replace(job, tokens=tokens).sources())
-    contenders: dict[str, Callable[[], object]] = {"dlmfast": _decision(backend, job, chosen)}
-    if isinstance(chosen, Rule):
-        uniform = torch.full(job.shape, 0.7, dtype=torch.float64, device=device)
-        contenders["dlmfast sampled"] = _decision(
-            backend, dataclasses.replace(job, temperature=0.8, uniform=uniform), chosen
+    chosen, inputs = policies.resolve(policy), SamplerInput(logits, MASK_ID)
+    # With `source` in place of `tokens` nothing is written back, so every call has the same work to do.
+    inputs = dataclasses.replace(inputs, source=dataclasses.replace(inputs, tokens=tokens).sources())
+    variants: dict[str, Callable[[], object]] = {"dlmfast": _decision(backend, inputs, chosen)}
+    if chosen.device_rule is not None:
+        uniform = torch.full(inputs.shape, 0.7, dtype=torch.float64, device=device)
+        variants["dlmfast sampled"] = _decision(
+            backend, dataclasses.replace(inputs, temperature=0.8, uniform=uniform), chosen
         )
-    elif isinstance(chosen, Dico):
-        token, values, _ = backend.decide(job).read()
-        contenders["dlmfast select alone"] = lambda: _advance(backend, chosen, BlockScores(token[0], values[:, 0]))
-        contenders["dlmfast score alone"] = lambda: backend.decide(job)
+    else:
+        token, values, _ = backend.decide(inputs).read()
+        variants["dlmfast select alone"] = _host_step(backend, chosen, BlockScores(token[0], values[:, 0]), logits[0])
+        variants["dlmfast score alone"] = lambda: backend.decide(inputs)
 
     def commit(token: torch.Tensor, confidence: torch.Tensor) -> torch.Tensor:
         confidence = confidence.masked_fill(~masked, -1)
@@ -82,36 +82,39 @@ def decision_race(
     def masked_only() -> torch.Tensor:
         token, confidence = torch_score(logits[masked])
         return commit(
-            tokens.masked_scatter(masked, token), logits.new_zeros(job.shape).masked_scatter(masked, confidence)
+            tokens.masked_scatter(masked, token), logits.new_zeros(inputs.shape).masked_scatter(masked, confidence)
         )
 
-    contenders["torch"] = lambda: commit(*torch_score(logits))
-    contenders["torch float64"] = lambda: commit(*torch_score(logits, torch.float64))
-    contenders["torch, masked rows"] = masked_only
+    variants["torch"] = lambda: commit(*torch_score(logits))
+    variants["torch float64"] = lambda: commit(*torch_score(logits, torch.float64))
+    variants["torch, masked rows"] = masked_only
     facts = {**_facts(logits, backend), "policy": policy, "masked_share": masked_share}
-    return Comparison("decision", facts, contenders, device)
+    return Comparison("decision", facts, variants, device)
 
 
-def _decision(backend: Backend, job: SamplerInput, policy: object) -> Callable[[], object]:
-    def stateful() -> object:
-        token, values, _ = backend.decide(job).read()
-        return [_advance(backend, policy, BlockScores(token[row], values[:, row])) for row in range(len(token))]
-
-    if not isinstance(policy, Rule):
-        return stateful
-    one_step = functools.partial(backend.decide, job, policy)
-    if not job.logits.is_cuda:
-        return one_step
+def _decision(backend: Backend, inputs: SamplerInput, policy: BasePolicy) -> Callable[[], object]:
+    if policy.device_rule is None:
+        token, values, _ = backend.decide(inputs).read()
+        blocks = [BlockScores(token[row], values[:, row]) for row in range(len(token))]
+        steps = [_host_step(backend, policy, *row) for row in zip(blocks, inputs.logits, strict=True)]
+        return lambda: (backend.decide(inputs).read(), [step() for step in steps])
+    on_device = functools.partial(backend.decide, inputs, policy.device_rule)
+    if not inputs.logits.is_cuda:
+        return on_device
     from ..engine.graphs import capture
 
-    with torch.cuda.device(job.logits.device):
-        return capture(one_step, None, torch.cuda.Stream())
+    with torch.cuda.device(inputs.logits.device):
+        return capture(on_device, None, torch.cuda.Stream())
 
 
-def _advance(backend: Backend, policy: object, block: BlockScores) -> object:
-    """A block's first step, which seeds and grows zones, and so is DiCo's dearest."""
-    assert isinstance(policy, Dico)
-    return backend.dico(policy).select(block, RowState(len(block.token), 0, 0, 0))
+def _host_step(backend: Backend, policy: BasePolicy, scores: BlockScores, logits: torch.Tensor) -> Callable[[], object]:
+    """One step of a policy that runs on the host. For DiCo it is a block's first step, which costs the most."""
+    answer, state = np.where(scores.token >= 0, MASK_ID, 1), PolicyState(policy, backend, MASK_ID)
+    step = functools.partial(PolicyState.step, scores=scores, answer=answer, block_start=0, steps=0, logits=logits)
+    random = np.random.default_rng(0)
+    if policy.logits_blocks:
+        step(state, random=random)  # so that the timed step has a previous pass for its KL
+    return lambda: step(state.copy(), random=random)
 
 
 def _backend(device: torch.device) -> Backend:
@@ -129,7 +132,7 @@ def _logits(rows: int, vocab: int, dtype: torch.dtype, device: torch.device) -> 
 
 
 def _read(logits: torch.Tensor) -> Callable[[], object]:
-    """The ceiling: a sum of the same bytes. They are taken as fp32, which torch sums at memory speed."""
+    """The speed limit: a sum of the same bytes. They are taken as fp32, which torch sums at memory speed."""
     words = logits.flatten()[: logits.numel() // 2 * 2].view(torch.float32)
     return words.sum
 

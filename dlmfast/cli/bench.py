@@ -55,21 +55,24 @@ def run(arguments: argparse.Namespace) -> int:
     ):
         shape = (rows, vocab, getattr(torch, name), device)
         try:
-            race = kernels.decision_race(policy, *shape) if policy else kernels.score_race(*shape, arguments.compile)
+            comparison = (
+                kernels.compare_decision(policy, *shape) if policy else kernels.compare_score(*shape, arguments.compile)
+            )
         except RuntimeError as error:
             if "alloc" not in str(error):
                 raise
             raise MemoryError(f"no memory for [{rows}, {vocab}] logits; lower --rows or --vocab") from None
-        race.threads, race.rounds = threads, rounds
-        record = race.run()
+        comparison.threads, comparison.rounds = threads, rounds
+        record = comparison.run()
         print(f"\n{f'{policy} decision, half masked' if policy else 'score'}, [{rows}, {vocab}], {name}")
-        for contender, seconds in race.seconds.items():
+        for variant, seconds in comparison.seconds.items():
             speed = "" if policy else f"{record['bytes'] / seconds / 1e9:9.1f} GB/s"
             print(
-                f"  {contender:<22}{seconds * 1e3:10.3f} ms{seconds / race.seconds['dlmfast']:8.2f}x{speed}", flush=True
+                f"  {variant:<22}{seconds * 1e3:10.3f} ms{seconds / comparison.seconds['dlmfast']:8.2f}x{speed}",
+                flush=True,
             )
-        for contender, reason in race.failed.items():
-            print(f"  {contender:<22}did not run: {reason}")
+        for variant, reason in comparison.failed.items():
+            print(f"  {variant:<22}did not run: {reason}")
         if store:
             store.add(record)
     print("\nRatios are to dlmfast's time. A decision is a small part of a step, so they are not a decode's speed-up.")

@@ -65,6 +65,9 @@ class BasePolicy(ABC):
     name: str
     needs: frozenset[str] = frozenset()
     may_remask = False
+    # Whether a block's first step always commits its first position. With shifted logits (Dream), the cached passes
+    # then need not recompute the token before the block.
+    commits_first_position = False
 
     @property
     def device_rule(self) -> Rule | None:
