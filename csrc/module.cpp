@@ -3,6 +3,7 @@
 
 namespace dlmfast {
 
+void bind_constraint(py::module_& module);
 void bind_kl(py::module_& module);
 void bind_layer(py::module_& module);
 void bind_score(py::module_& module);
@@ -10,6 +11,7 @@ void bind_select(py::module_& module);
 
 PYBIND11_MODULE(_native, module) {
   module.def("simd_targets", &simd_targets);
+  bind_constraint(module);
   bind_kl(module);
   bind_layer(module);
   bind_score(module);

@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from . import compat, evaluation
+    from .automata.constraint import Constraint
     from .backends.ops import score, unmask
     from .compat.llada import generate
     from .engine.api import decode, infill
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from .scoring.scores import Scores
 
 __all__ = [
+    "Constraint",
     "Decision",
     "Policy",
     "Result",
@@ -37,6 +39,7 @@ __all__ = [
 
 # Imported on first use, so that `dlmfast --help` does not wait for torch.
 _HOMES = {
+    "Constraint": "automata.constraint",
     "Decision": "policies.base",
     "Policy": "policies.base",
     "Result": "engine.result",

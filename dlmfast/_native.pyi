@@ -32,6 +32,28 @@ def rope(
     threads: int,
 ) -> None: ...
 def swiglu(packed: np.ndarray, out: np.ndarray, target: str, threads: int) -> None: ...
+def score_classes(
+    logits: np.ndarray,
+    rows: np.ndarray,
+    members: np.ndarray,
+    first_member: np.ndarray,
+    dominant: int,
+    extent: int,
+    skipped: np.ndarray,
+    scale: float,
+    target: str,
+    threads: int,
+) -> np.ndarray: ...
+def walk(graph: Sequence[np.ndarray], classes: np.ndarray) -> int: ...
+def best_path(
+    graph: Sequence[np.ndarray], start: int, finishing: np.ndarray, weights: np.ndarray
+) -> np.ndarray | None: ...
+def draw_path(
+    graph: Sequence[np.ndarray], start: int, finishing: np.ndarray, weights: np.ndarray, uniform: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None: ...
+def class_odds(
+    graph: Sequence[np.ndarray], start: int, finishing: np.ndarray, weights: np.ndarray, path: np.ndarray
+) -> np.ndarray: ...
 
 class Dico:
     def __init__(self, **parameters: float | str) -> None: ...

@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from dlmfast.backends import layer_gpu as ops
 from dlmfast.backends.gpu import TritonBackend
+from dlmfast.backends.token_classes import TokenClasses
 from dlmfast.kernels import primitives
 from dlmfast.policies import resolve
 from dlmfast.scoring.buffers import Banned, SamplerInput
@@ -60,6 +61,15 @@ def decisions():
     yield "sampled", decide(drawn, "threshold")
     logits = torch.empty(32, 126464, dtype=torch.bfloat16)
     yield "kl", lambda: TritonBackend().kl(logits, logits)
+
+
+def constraints():
+    def run(dtype, token_class):
+        logits, classes = torch.empty(32, 151936, dtype=dtype), TokenClasses(token_class.int().numpy())
+        return lambda: TritonBackend().score_classes(logits, torch.arange(32), classes, 1.0)
+
+    yield "classes, one dominant", run(torch.bfloat16, torch.arange(151936).clamp(max=200))
+    yield "classes, all small", run(torch.float32, torch.arange(100) // 10)
 
 
 def top_p():
@@ -119,7 +129,7 @@ def main(capability):
     compiled, launch = [], triton.runtime.JITFunction.run
     triton.runtime.JITFunction.run = lambda self, *a, **k: compiled.append(launch(self, *a, **{**k, "warmup": True}))
     report = []
-    for case, run in (*decisions(), *top_p(), *layers(), *products()):
+    for case, run in (*decisions(), *constraints(), *top_p(), *layers(), *products()):
         run()
         report += [{"case": case, **describe(kernel)} for kernel in compiled]
         compiled.clear()

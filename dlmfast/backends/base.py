@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Protocol
 
 import torch
@@ -10,6 +11,7 @@ from ..policies.base import BasePolicy
 from ..policies.dico import Dico
 from ..policies.rules import Rule
 from ..scoring.buffers import SamplerInput, SamplerOutput
+from .token_classes import TokenClasses
 
 
 class Backend(Protocol):
@@ -29,6 +31,14 @@ class Backend(Protocol):
 
         It is +inf where q rules out a token that p allows, and NaN for a row with NaN or +inf, or with only -inf.
         """
+
+    def score_classes(
+        self, logits: torch.Tensor, rows: torch.Tensor, classes: TokenClasses, scale: float
+    ) -> torch.Tensor:
+        """Reads the `rows` of logits [M, V] once, for a constraint. `ClassScores.read` unpacks the result."""
+
+    def paths(self) -> ModuleType:
+        """The back end's implementation of the functions in paths_reference.py. They run on the host."""
 
     def dico(self, params: Dico) -> BasePolicy:
         """The back end's implementation of DiCo."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from types import ModuleType
 
 import numpy as np
 import torch  # before the extension, so that both use torch's OpenMP runtime
@@ -15,6 +16,7 @@ from ..scoring.buffers import SamplerInput, SamplerOutput
 from ..scoring.scores import BlockScores
 from ..utils.checks import one_of
 from .reference import TorchBackend
+from .token_classes import TokenClasses
 
 
 def simd_target() -> str:
@@ -59,6 +61,16 @@ class CpuBackend:
         out = torch.empty(len(p), dtype=torch.float32, device="cpu")
         _native.kl(_array(p), _array(q), out.numpy(), self.simd, torch.get_num_threads())
         return out
+
+    def score_classes(
+        self, logits: torch.Tensor, rows: torch.Tensor, classes: TokenClasses, scale: float
+    ) -> torch.Tensor:
+        tables = classes.members, classes.first_member, classes.dominant, len(classes.token_class), classes.skipped
+        packed = _native.score_classes(_array(logits), rows.numpy(), *tables, scale, self.simd, torch.get_num_threads())
+        return torch.from_numpy(packed)
+
+    def paths(self) -> ModuleType:
+        return _native
 
     def dico(self, params: Dico) -> NativeDico:
         return NativeDico(params)

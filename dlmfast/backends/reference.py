@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from types import ModuleType
 
 import torch
 
@@ -11,6 +12,8 @@ from ..policies.dico import Dico
 from ..policies.rules import Rule
 from ..scoring.buffers import SamplerInput, SamplerOutput
 from ..scoring.scores import BAD_LOGITS, BLANK, NOT_MASKED, BlockScores
+from . import paths_reference
+from .token_classes import TokenClasses, score_classes
 
 # Logits widened at a time, so that the float64 temporaries stay small. A GPU needs larger pieces to stay busy.
 PIECE = {"cpu": 1 << 16, "cuda": 1 << 22}
@@ -63,6 +66,14 @@ class TorchBackend:
     def kl(self, p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
         rows = max(1, PIECE[p.device.type] // p.shape[1])
         return torch.cat([kl(*pieces) for pieces in zip(p.split(rows), q.split(rows), strict=True)])
+
+    def score_classes(
+        self, logits: torch.Tensor, rows: torch.Tensor, classes: TokenClasses, scale: float
+    ) -> torch.Tensor:
+        return score_classes(logits, rows, classes, scale)
+
+    def paths(self) -> ModuleType:
+        return paths_reference
 
     def dico(self, params: Dico) -> Dico:
         return params

@@ -10,3 +10,14 @@ MAX_NESTING = 100
 MAX_TEXT_LENGTH = 1_000_000
 # Characters of a large file that is read whole: a JSON array of rows, a file of prompts, a tokenizer.
 MAX_DOCUMENT_LENGTH = 200_000_000
+# Processor time, and bytes of memory, to build one constraint's automaton.
+MAX_CONSTRAINT_SECONDS = 5
+MAX_CONSTRAINT_MEMORY = 1 << 30
+# States of a constraint's automaton, and its transitions on classes of tokens.
+MAX_CONSTRAINT_STATES = 50_000
+MAX_CONSTRAINT_TRANSITIONS = 4_000_000
+# Those two times the positions of a block. They bound the memory and the time of one step.
+MAX_CONSTRAINT_STATE_POSITIONS = 1 << 24
+MAX_CONSTRAINT_TRANSITION_POSITIONS = 1 << 28
+# Bytes of built automata that are kept for reuse.
+MAX_CONSTRAINT_CACHE = 1 << 28

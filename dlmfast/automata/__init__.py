@@ -1,0 +1,1 @@
+"""Automata over a tokenizer's bytes, and decoding under them."""

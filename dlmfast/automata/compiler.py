@@ -1,0 +1,101 @@
+"""Builds a constraint's automaton. It runs in a process of its own, because outlines-core cannot be interrupted."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import pickle
+import resource
+import sys
+
+import numpy as np
+import outlines_core
+
+from ..utils import limits
+from . import regex
+from .automaton import UNREACHABLE, TokenAutomaton, from_bytes
+from .vocabulary import Vocabulary
+
+# outlines-core wants an end token, and its ids below this one are the bytes.
+END = 256
+
+
+def main() -> None:
+    """Reads `build`'s arguments from stdin, and writes its result or the reason for a refusal to stdout."""
+    caps = {
+        resource.RLIMIT_CPU: limits.MAX_CONSTRAINT_SECONDS,
+        resource.RLIMIT_AS: limits.MAX_CONSTRAINT_MEMORY,
+        resource.RLIMIT_CORE: 0,
+    }
+    for which, cap in caps.items():
+        with contextlib.suppress(ValueError):  # the limit is lower already, or macOS does not offer it
+            resource.setrlimit(which, (cap, resource.getrlimit(which)[1]))
+    kind, source, vocabulary = pickle.load(sys.stdin.buffer)
+    reply: TokenAutomaton | str
+    try:
+        reply = build(kind, source, vocabulary)
+    except RecursionError:
+        reply = f"the {kind} is nested too deeply"
+    except ValueError as error:
+        reply = str(error)
+    pickle.dump(reply, sys.stdout.buffer)
+
+
+def build(kind: str, source: str, vocabulary: Vocabulary) -> TokenAutomaton:
+    """`source` is the value of the argument `kind` of `Constraint`, as JSON."""
+    table, final = byte_automaton(kind, to_regex(kind, source))
+    if vocabulary.drops_first_space:
+        table, final = _skip_first_space(table, final)
+    automaton = from_bytes(table, final, vocabulary.tokens)
+    _check_size(kind, automaton.edges.shape[1], "transitions", limits.MAX_CONSTRAINT_TRANSITIONS)
+    if automaton.distances()[0] == UNREACHABLE:
+        raise ValueError(f"the {kind} matches nothing that this tokenizer's tokens can spell")
+    return automaton
+
+
+def to_regex(kind: str, source: str) -> str:
+    value = json.loads(source)
+    if kind == "json_schema":
+        from . import schema  # importing jsonschema takes longer than building most regexes
+
+        return schema.to_regex(value)
+    pattern = regex.whole_text(value) if kind == "regex" else regex.either(map(regex.literal, value))
+    if pattern is None:
+        raise ValueError(f"the {kind} {value!r:.80} matches nothing: its language is empty")
+    return pattern
+
+
+def byte_automaton(kind: str, pattern: str) -> tuple[np.ndarray, np.ndarray]:
+    """The next state [states, 256] or -1, and which states are final. State 0 is the start."""
+    # outlines-core builds a searcher, which drops the alternatives of lower priority once one has matched. So `\z`
+    # delays every match to the end, or `a|ab` would lose "ab". The empty alternative matches at once, which drops the
+    # search for later starts and its many states. The `#` keeps that empty match out of our automaton.
+    alphabet = outlines_core.Vocabulary(END, {bytes([byte]): [byte] for byte in range(END)})
+    try:
+        index = outlines_core.Index(rf"#(?:{pattern})\z|", alphabet)
+    except ValueError as error:
+        raise ValueError(f"the {kind} is too large or too deeply nested for outlines-core: {error!s:.100}") from error
+    transitions = index.get_transitions()
+    start = transitions.pop(index.get_initial_state())[ord("#")]
+    _check_size(kind, len(transitions), "states", limits.MAX_CONSTRAINT_STATES)
+    number = {state: i for i, state in enumerate([start, *sorted(transitions.keys() - {start})])}
+    table = np.full((len(number), END + 1), -1, np.int32)
+    for state, moves in transitions.items():
+        table[number[state], list(moves)] = [number[target] for target in moves.values()]
+    return table[:, :END], table[:, END] >= 0
+
+
+def _skip_first_space(table: np.ndarray, final: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Adds a new start, from which a space leads to the old one."""
+    moved = np.where(table >= 0, table + 1, table)
+    table = np.concatenate([moved[:1], moved])
+    table[0, ord(" ")] = 1
+    return table, np.concatenate([final[:1], final])
+
+
+def _check_size(kind: str, count: int, unit: str, limit: int) -> None:
+    if count > limit:
+        raise ValueError(
+            f"the {kind} needs an automaton of {count:,} {unit}, above the limit of {limit:,}; "
+            "lower maxLength, maxItems or the counts of repeats"
+        )
