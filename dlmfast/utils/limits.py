@@ -21,3 +21,5 @@ MAX_CONSTRAINT_STATE_POSITIONS = 1 << 24
 MAX_CONSTRAINT_TRANSITION_POSITIONS = 1 << 28
 # Bytes of built automata that are kept for reuse.
 MAX_CONSTRAINT_CACHE = 1 << 28
+# Questions of one evaluation.
+MAX_QUESTIONS = 10_000_000
