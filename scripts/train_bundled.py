@@ -8,6 +8,7 @@ LLaDA's arithmetic is Llama's without the causal mask, so transformers' Llama do
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import itertools
 import json
 import random
@@ -121,7 +122,7 @@ def save(model: torch.nn.Module, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # Llama's modules have Dream's names, and both families list their tensors in one order.
     llada = read_architecture(CONFIG)
-    llama = [name for name in type(llada)(**{**vars(llada), "family": "dream"}).shapes() if name.endswith(".weight")]
+    llama = [name for name in dataclasses.replace(llada, family="dream").shapes() if name.endswith(".weight")]
     weights = model.state_dict()
     tensors = {ours: weights[theirs] for ours, theirs in zip(llada.shapes(), llama, strict=True)}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

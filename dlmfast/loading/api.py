@@ -9,14 +9,17 @@ from typing import Any
 import torch
 
 from ..compat.dream import diffusion_generate
-from ..models.architecture import family_of, read_architecture
+from ..models.architecture import read_architecture
+from ..models.families import FAMILIES, family_of
 from ..models.info import unwrap
-from ..models.masked_lm import load_masked_lm
 from ..models.official import MovedWeights
-from ..models.tokenizer import load_tokenizer, special_ids
-from ..models.transformer import Transformer, Weights
-from ..utils.checks import one_of, token_id
-from . import checkpoint
+from ..models.transformer import Transformer
+from ..models.weights import QUANTIZATIONS, Weights
+from ..utils.checks import integer, one_of, token_id
+from . import masked_lm, memory
+from .checkpoint import Checkpoint
+from .locate import locate, read_config, read_name
+from .tokenizer import load_tokenizer, with_special_ids
 
 DTYPES = {
     "auto": None,
@@ -41,38 +44,62 @@ def load(
     dtype: str | torch.dtype = "auto",
     *,
     revision: str | None = None,
+    quantize: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    family: str | None = None,
 ) -> tuple[Any, Any]:
-    """Returns (model, tokenizer) for a LLaDA or Dream checkpoint, or a transformers masked LM. No remote code runs.
+    """Returns (model, tokenizer) for a checkpoint of a known family, or a transformers masked LM. No remote code runs.
 
-    `device="auto"` is the GPU if there is one. `dtype="auto"` is the dtype in which the weights are stored.
-    `revision` is a branch, tag or commit on the hub.
+    The model is a folder, a name on the hub, or "bundled". `device="auto"` is the GPU if there is one, and
+    `dtype="auto"` the dtype in which the weights are stored. `revision` is a branch, tag or commit on the hub.
+    `quantize="int8"` quantises each matrix as it is read. `adapter` is a PEFT LoRA adapter to merge, and `tokenizer`
+    another folder or name to take the tokenizer from. `family` says what a config and a name leave open.
     """
-    source = os.path.expanduser(name_or_folder)
+    source = read_name("the model", name_or_folder)
     target, number_type = read_device(device), read_dtype(dtype)
-    config = checkpoint.read_config(source, revision)
-    if family_of(config.get("model_type")) is None:
-        return load_masked_lm(source, config.get("model_type"), revision, target, number_type)
+    if quantize is not None:
+        one_of("quantize", quantize, QUANTIZATIONS)
+    config, name = read_config(source, revision, family)
+    if name is None:
+        masked_lm.check_kind(source, config.get("model_type"))
+        for keyword, value in (("quantize", quantize), ("adapter", adapter)):
+            if value is not None:
+                raise ValueError(
+                    f"{keyword} is not implemented for a masked LM, and {source} is {config['model_type']}"
+                )
+        other = None if tokenizer is None else read_name("tokenizer", tokenizer)
+        return masked_lm.load_masked_lm(source, config, revision, target, number_type, other)
 
-    arch = read_architecture(config)
-    folder = checkpoint.fetch(source, revision)
-    weights = checkpoint.Checkpoint(folder, arch, target, number_type)
-    tokenizer = load_tokenizer(folder)
-    config |= special_ids(config, tokenizer)
-    mask_id = token_id("the checkpoint's mask_token_id", config["mask_token_id"], arch.vocab)
-    if tokenizer.mask_token_id is None and mask_id in tokenizer.added_tokens_decoder:
-        tokenizer.mask_token = tokenizer.convert_ids_to_tokens(mask_id)
+    for key in ("max_sequence_length", "max_position_embeddings"):
+        if config.get(key) is not None:
+            integer(f"the config's {key}", config[key], least=1, most=None)
+    # Before any download. The stored dtype is not known yet, so this assumes the smallest.
+    memory.check_fit(read_architecture(config), target, number_type or torch.bfloat16, quantize)
+    location = locate(source, revision, adapter, tokenizer)
+    loaded_tokenizer = load_tokenizer(location.tokenizer)
+    weights = Checkpoint(config, location, len(loaded_tokenizer), target, number_type, quantize)
+    config = with_special_ids(weights.config, loaded_tokenizer, FAMILIES[name], weights.arch.vocab, location.folder)
+    model = _build_if_it_fits(config, weights)
+    model.adapter = str(location.adapter) if location.adapter else None
+    return model, loaded_tokenizer
+
+
+def _build_if_it_fits(config: Mapping[str, Any], weights: Checkpoint) -> Transformer:
+    wanted = weights.arch, weights.device, weights.dtype, weights.quantize
+    free = memory.check_fit(*wanted)
     try:
-        return build(config, weights), tokenizer
-    except torch.cuda.OutOfMemoryError as error:
-        size = sum(torch.Size(shape).numel() for shape in weights.shapes.values()) * weights.dtype.itemsize
-        raise torch.cuda.OutOfMemoryError(
-            f"out of memory on {target}: the weights of {source} take {size / 1e9:.1f} GB as {weights.dtype}; "
-            "choose a 16-bit dtype or another device"
-        ) from error
+        return build(config, weights)
+    except (MemoryError, RuntimeError) as error:
+        # torch reports a failed allocation or mapping on the CPU as a plain RuntimeError.
+        if not isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+    # Raised outside the handler, so that the traceback does not keep the half-built model alive.
+    raise memory.too_large(*wanted, free)
 
 
 def convert(model: Any, *, eot_id: int | None = None) -> Any:
-    """Turns a plain official LLaDA, Dream or Fast-dLLM object into the model that `load` returns.
+    """Turns a plain object of a family's official class into the model that `load` returns.
 
     This consumes the original: its weights move into the result, so that memory never holds both, and calling it
     afterwards raises. If the model is refused, it is left as it was. `eot_id` is the end-of-turn token, which no
@@ -90,7 +117,7 @@ def convert(model: Any, *, eot_id: int | None = None) -> Any:
 
 
 def build(config: Mapping[str, Any], weights: Weights) -> Transformer:
-    kind = DreamTransformer if family_of(config["model_type"]) == "dream" else Transformer
+    kind = DreamTransformer if FAMILIES[str(family_of(config))].has_diffusion_generate else Transformer
     return kind(config, weights).eval()
 
 

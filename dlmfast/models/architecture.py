@@ -1,165 +1,230 @@
-"""Reads a LLaDA or Dream config, and refuses every value whose arithmetic we do not implement."""
+"""Reads a config into sizes and tensor shapes, and refuses every value whose arithmetic we do not implement."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..utils.checks import integer, real
+from ..utils.limits import MAX_LAYERS, MAX_TENSORS
+from .families import FAMILIES, Decoding, Family, family_of, refuse_unsupported
 
-FAMILIES = ("llada", "dream")
+_NEVER_IMPLEMENTED = {"clip_qkv": None, "quantization_config": None}
+_MLP = ("gate", "up", "down")
 
-# Field: (the official class's value when it is absent, the values that we implement).
-_OFF = (False, (False, None))
-_LLADA_FIXED: dict[str, tuple[Any, tuple[Any, ...]]] = {
-    "block_type": ("sequential", ("llama",)),
-    "block_group_size": (1, (1,)),
-    "activation_type": ("swiglu", ("silu",)),
-    "layer_norm_type": ("default", ("rms",)),
-    "layer_norm_with_affine": (True, (True,)),
-    "rope": (False, (True,)),
-    "rope_full_precision": (True, (True,)),
-    "multi_query_attention": _OFF,
-    "alibi": _OFF,
-    "include_bias": _OFF,
-    "include_qkv_bias": _OFF,
-    "bias_for_layer_norm": _OFF,
-    "attention_layer_norm": _OFF,
-    "input_emb_norm": _OFF,
-    "scale_logits": _OFF,
-}
-_DREAM_FIXED: dict[str, tuple[Any, tuple[Any, ...]]] = {"hidden_act": ("silu", ("silu",))}
-_BOTH_FIXED: dict[str, tuple[Any, tuple[Any, ...]]] = {
-    "clip_qkv": (None, (None,)),
-    "partial_rotary_factor": (1, (1, None)),
-    "quantization_config": (None, (None,)),
-}
 
-# Role: the module's name in (LLaDA, Dream).
-_NAMES = {
-    "embedding": ("model.transformer.wte", "model.embed_tokens"),
-    "attention_norm": ("model.transformer.blocks.{}.attn_norm", "model.layers.{}.input_layernorm"),
-    "query": ("model.transformer.blocks.{}.q_proj", "model.layers.{}.self_attn.q_proj"),
-    "key": ("model.transformer.blocks.{}.k_proj", "model.layers.{}.self_attn.k_proj"),
-    "value": ("model.transformer.blocks.{}.v_proj", "model.layers.{}.self_attn.v_proj"),
-    "out": ("model.transformer.blocks.{}.attn_out", "model.layers.{}.self_attn.o_proj"),
-    "mlp_norm": ("model.transformer.blocks.{}.ff_norm", "model.layers.{}.post_attention_layernorm"),
-    "gate": ("model.transformer.blocks.{}.ff_proj", "model.layers.{}.mlp.gate_proj"),
-    "up": ("model.transformer.blocks.{}.up_proj", "model.layers.{}.mlp.up_proj"),
-    "down": ("model.transformer.blocks.{}.ff_out", "model.layers.{}.mlp.down_proj"),
-    "final_norm": ("model.transformer.ln_f", "model.norm"),
-    "head": ("model.transformer.ff_out", "lm_head"),
-}
+@dataclass(frozen=True)
+class Mixture:
+    """A mixture of experts (MoE): a router sends each token to a few of `experts` small MLPs."""
+
+    experts: int
+    experts_per_token: int
+    expert_groups: int
+    groups_per_token: int
+    expert_size: int
+    shared_experts: int  # every token also goes through one MLP as wide as this many experts
+    dense_layers: int  # the first layers, which have one ordinary MLP
+    scale: float
 
 
 @dataclass(frozen=True)
 class Architecture:
     family: str
+    decoding: Decoding
     hidden_size: int
     layers: int
     heads: int
     kv_heads: int
+    head_dim: int
+    rotary_dim: int  # RoPE turns this many of a head's first channels
     intermediate_size: int
     vocab: int
     norm_eps: float
     rope_theta: float
     tied_head: bool
+    mixture: Mixture | None
 
-    @property
-    def head_dim(self) -> int:
-        return self.hidden_size // self.heads
+    def has(self, role: str) -> bool:
+        return role in FAMILIES[self.family].names
 
-    def name(self, role: str, layer: int = 0) -> str:
+    def name(self, role: str, layer: int = 0, expert: int = 0) -> str:
         """The official name of the module with this role."""
-        return _NAMES[role][FAMILIES.index(self.family)].format(layer)
+        return FAMILIES[self.family].names[role].format(layer, expert)
+
+    def mixture_at(self, layer: int) -> Mixture | None:
+        return self.mixture if self.mixture and layer >= self.mixture.dense_layers else None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor of a checkpoint."""
-        width, kv, mlp = self.hidden_size, self.kv_heads * self.head_dim, self.intermediate_size
-        per_layer = {
-            "attention_norm": (width,),
-            "query": (width, width),
-            "key": (kv, width),
-            "value": (kv, width),
-            "out": (width, width),
-            "mlp_norm": (width,),
-            "gate": (mlp, width),
-            "up": (mlp, width),
-            "down": (width, mlp),
-        }
-        shapes: dict[str, tuple[int, ...]] = {f"{self.name('embedding')}.weight": (self.vocab, width)}
+        shapes: dict[str, tuple[int, ...]] = {f"{self.name('embedding')}.weight": (self.vocab, self.hidden_size)}
         for layer in range(self.layers):
-            for role, shape in per_layer.items():
+            for role, shape in self._layer_shapes(layer).items():
                 shapes[f"{self.name(role, layer)}.weight"] = shape
-                if self.family == "dream" and role in ("query", "key", "value"):
+                if role in FAMILIES[self.family].biased:
                     shapes[f"{self.name(role, layer)}.bias"] = shape[:1]
-        shapes[f"{self.name('final_norm')}.weight"] = (width,)
+            if mixture := self.mixture_at(layer):
+                shapes[f"{self.name('router', layer)}.weight"] = (mixture.experts, self.hidden_size)
+                shapes[f"{self.name('router', layer)}.expert_bias"] = (mixture.experts,)
+                for expert in range(mixture.experts):
+                    for role, shape in self._mlp_shapes("expert_", mixture.expert_size).items():
+                        shapes[f"{self.name(role, layer, expert)}.weight"] = shape
+        shapes[f"{self.name('final_norm')}.weight"] = (self.hidden_size,)
         if not self.tied_head:
-            shapes[f"{self.name('head')}.weight"] = (self.vocab, width)
+            shapes[f"{self.name('head')}.weight"] = (self.vocab, self.hidden_size)
         return shapes
 
+    def _layer_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        hidden, queries, keys = self.hidden_size, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        shapes: dict[str, tuple[int, ...]] = {
+            "attention_norm": (hidden,),
+            "query": (queries, hidden),
+            "key": (keys, hidden),
+            "value": (keys, hidden),
+            "qkv": (queries + 2 * keys, hidden),
+            "query_norm": (self.head_dim,),
+            "key_norm": (self.head_dim,),
+            "out": (hidden, queries),
+            "mlp_norm": (hidden,),
+        }
+        if mixture := self.mixture_at(layer):
+            shapes |= self._mlp_shapes("shared_", mixture.expert_size * mixture.shared_experts)
+        else:
+            shapes |= self._mlp_shapes("", self.intermediate_size)
+        return {role: shape for role, shape in shapes.items() if self.has(role)}
 
-def family_of(model_type: object) -> str | None:
-    return str(model_type).lower() if str(model_type).lower() in FAMILIES else None
+    def _mlp_shapes(self, prefix: str, size: int) -> dict[str, tuple[int, ...]]:
+        return {
+            prefix + role: (self.hidden_size, size) if role == "down" else (size, self.hidden_size) for role in _MLP
+        }
+
+
+class _Settings:
+    """A config, read through its family's keys."""
+
+    def __init__(self, config: Mapping[str, Any], family: Family) -> None:
+        self.values, self.keys = {**family.absent, **config}, family.keys
+
+    def key(self, setting: str) -> str | None:
+        """The config key that gives the setting, or None if it is not given."""
+        return next((key for key in self.keys.get(setting, ()) if self.values.get(key) is not None), None)
+
+    def size(self, setting: str, least: int = 1) -> int:
+        key = self.key(setting) or self.keys[setting][-1]
+        return integer(f"the config's {key}", self.values.get(key), least=least)
+
+    def number(self, key: str, ends: str = "()") -> float:
+        return real(f"the config's {key}", self.values.get(key), ends=ends)
 
 
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
-    family = family_of(config.get("model_type"))
-    if family is None:
-        raise ValueError(f"model_type {config.get('model_type')!r} is neither LLaDA nor Dream")
-    _refuse_unimplemented(config, _LLADA_FIXED if family == "llada" else _DREAM_FIXED)
+    refuse_unsupported(config)
+    name = family_of(config)
+    if name is None:
+        raise ValueError(f"model_type {config.get('model_type')!r} is of none of the families {', '.join(FAMILIES)}")
+    family = FAMILIES[name]
+    settings = _Settings({"rope_theta": 10000.0, **config, **_rope_settings(config)}, family)
+    _refuse_unimplemented(settings.values, family)
 
-    def size(field: str, otherwise: str | None = None) -> int:
-        field = otherwise if otherwise and config.get(field) is None else field
-        return integer(f"the config's {field}", config.get(field), least=1)
-
-    if family == "llada":
-        width, layers, heads = size("d_model"), size("n_layers"), size("n_heads")
-        kv_heads, vocab = size("n_kv_heads", "n_heads"), size("embedding_size", "vocab_size")
-        mlp_width = width * size("mlp_ratio") if config.get("mlp_hidden_size") is None else size("mlp_hidden_size")
-        eps, tied = config.get("rms_norm_eps", 1e-5), config.get("weight_tying", True)
-    else:
-        width, layers, heads = size("hidden_size"), size("num_hidden_layers"), size("num_attention_heads")
-        kv_heads, vocab = size("num_key_value_heads", "num_attention_heads"), size("vocab_size")
-        mlp_width = size("intermediate_size")
-        eps, tied = config.get("rms_norm_eps", 1e-6), config.get("tie_word_embeddings", False)
-    if width % (2 * heads) or heads % kv_heads:
-        raise ValueError(f"the config's width {width}, {heads} heads and {kv_heads} KV heads do not divide evenly")
-    if config.get("head_dim") not in (None, width // heads):
-        raise _unimplemented("head_dim", config["head_dim"], width // heads)
-    eps = real("the config's rms_norm_eps", eps, ends="[)")
-    return Architecture(family, width, layers, heads, kv_heads, mlp_width, vocab, eps, _rope_theta(config), bool(tied))
-
-
-def _refuse_unimplemented(config: Mapping[str, Any], fixed: Mapping[str, tuple[Any, tuple[Any, ...]]]) -> None:
-    # The MoE checkpoints share their family's model_type, so only their extra fields give them away.
-    experts = [f"{field}={value!r}" for field, value in config.items() if value and _is_moe(field, value)]
-    if experts:
-        raise ValueError(f"mixture-of-experts (MoE) models are not implemented; the config has {', '.join(experts)}")
-    for field, (default, implemented) in {**fixed, **_BOTH_FIXED}.items():
-        if config.get(field, default) not in implemented:
-            raise _unimplemented(field, config.get(field, default), implemented[0])
-
-
-def _is_moe(field: str, value: Any) -> bool:
-    return "expert" in field or "moe" in (str(value) if field == "architectures" else field).lower()
+    hidden, layers, heads, kv_heads = map(settings.size, ("hidden_size", "layers", "heads", "kv_heads"))
+    head_dim = settings.size("head_dim") if settings.key("head_dim") else hidden // heads
+    if head_dim % 2 or heads % kv_heads or (not settings.key("head_dim") and hidden % heads):
+        raise ValueError(f"the config's width {hidden}, {heads} heads and {kv_heads} KV heads do not divide evenly")
+    if config.get("head_dim") not in (None, head_dim):
+        raise _unimplemented("head_dim", config["head_dim"], head_dim)
+    by_ratio = settings.key("mlp_ratio") and not settings.key("intermediate_size")
+    tied_key = family.keys["tied_head"][0]
+    if (tied := settings.values.get(tied_key)) not in (True, False, None):
+        raise ValueError(f"the config's {tied_key} must be true or false, not {tied!r}")
+    mixture = _read_mixture(settings) if "experts" in family.keys else None
+    integer(f"the config's {settings.key('layers')}", layers, most=MAX_LAYERS)
+    if mixture and 3 * layers * mixture.experts > MAX_TENSORS:
+        raise ValueError(
+            f"the config's {mixture.experts} experts would take more than the limit of {MAX_TENSORS} tensors"
+        )
+    return Architecture(
+        family=name,
+        decoding=read_decoding(config, name),
+        hidden_size=hidden,
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        rotary_dim=_rotary_dim(settings, head_dim),
+        intermediate_size=hidden * settings.size("mlp_ratio") if by_ratio else settings.size("intermediate_size"),
+        vocab=settings.size("vocab"),
+        norm_eps=settings.number("rms_norm_eps", ends="[)"),
+        rope_theta=settings.number("rope_theta"),
+        tied_head=bool(tied),
+        mixture=mixture,
+    )
 
 
-def _rope_theta(config: Mapping[str, Any]) -> float:
-    theta = config.get("rope_theta", 10000.0)
-    # transformers 5 saves plain RoPE as a mapping under one of these names.
-    for field in ("rope_scaling", "rope_parameters"):
-        if (settings := config.get(field)) is None:
+def read_decoding(config: Mapping[str, Any], family: str) -> Decoding:
+    """The family's conventions, with the block length that this checkpoint was trained for."""
+    settings, decoding = _Settings(config, FAMILIES[family]), FAMILIES[family].decoding
+    return replace(decoding, block_length=settings.size("block_length")) if settings.key("block_length") else decoding
+
+
+def _read_mixture(settings: _Settings) -> Mixture:
+    sizes = ("experts", "experts_per_token", "expert_groups", "groups_per_token", "expert_size", "shared_experts")
+    mixture = Mixture(
+        **{name: settings.size(name) for name in sizes},
+        dense_layers=settings.size("dense_layers", least=0),
+        scale=settings.number(settings.keys["expert_scale"][0]),
+    )
+    # A group is ranked by its two best experts, so it needs two.
+    group_size, rest = divmod(mixture.experts, mixture.expert_groups)
+    too_few = mixture.experts_per_token > mixture.groups_per_token * group_size
+    if rest or group_size < 2 or mixture.groups_per_token > mixture.expert_groups or too_few:
+        raise ValueError(
+            f"the config's routing is impossible: {mixture.experts_per_token} of {mixture.experts} experts, "
+            f"from {mixture.groups_per_token} of {mixture.expert_groups} equal groups"
+        )
+    return mixture
+
+
+def _rotary_dim(settings: _Settings, head_dim: int) -> int:
+    key = settings.key("rotary_share")
+    if key is None:
+        if (share := settings.values.get("partial_rotary_factor")) not in (None, 1):
+            raise _unimplemented("partial_rotary_factor", share, 1)
+        return head_dim
+    channels = int(head_dim * real(f"the config's {key}", settings.values[key], most=1, ends="(]"))
+    if channels % 2 or not channels:
+        raise ValueError(f"the config's {key} leaves {channels} channels of a head to RoPE, which turns pairs")
+    return channels
+
+
+def _refuse_unimplemented(config: Mapping[str, Any], family: Family) -> None:
+    # LLaDA-MoE shares LLaDA's model_type, so only its extra fields give it away.
+    experts = [f"{key}={value!r}" for key, value in config.items() if value and _is_moe(key, value)]
+    if experts and "experts" not in family.keys:
+        raise ValueError(
+            f"of the mixture-of-experts (MoE) models only LLaDA2.0 is implemented; the config has {', '.join(experts)}"
+        )
+    for key, implemented in {**family.implemented, **_NEVER_IMPLEMENTED}.items():
+        value = config.get(key, implemented)
+        if value != implemented and not (value is None and implemented is False):
+            raise _unimplemented(key, value, implemented)
+
+
+def _is_moe(key: str, value: Any) -> bool:
+    return "expert" in key or "moe" in (str(value) if key == "architectures" else key).lower()
+
+
+def _rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves plain RoPE as a mapping, whose entries were keys of the config before."""
+    found: dict[str, Any] = {}
+    for key in ("rope_scaling", "rope_parameters"):
+        if (settings := config.get(key)) is None:
             continue
-        if not isinstance(settings, Mapping) or {**settings, "rope_theta": 0} != {
-            "rope_type": "default",
-            "rope_theta": 0,
-        }:
-            raise _unimplemented(field, settings, None)
-        theta = settings.get("rope_theta", theta)
-    return real("the config's rope_theta", theta, ends="()")
+        plain = isinstance(settings, Mapping) and settings.get("rope_type") == "default"
+        if not plain or set(settings) - {"rope_type", "rope_theta", "partial_rotary_factor"}:
+            raise _unimplemented(key, settings, None)
+        found |= settings
+    return found
 
 
-def _unimplemented(field: str, value: Any, implemented: Any) -> ValueError:
-    return ValueError(f"the config's {field}={value!r} is not implemented; only {implemented!r} is")
+def _unimplemented(key: str, value: Any, implemented: Any) -> ValueError:
+    return ValueError(f"the config's {key}={value!r} is not implemented; only {implemented!r} is")

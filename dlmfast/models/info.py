@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .architecture import family_of
+from .architecture import read_decoding
+from .families import FAMILIES, Decoding, families_of, family_of
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,29 @@ class ModelInfo:
     pad_id: int | None
     max_length: int | None
     learned_positions: bool  # whether `max_length` is the end of a table, or only nominal
+    other_end_ids: tuple[int, ...] = ()
+    quantize: str | None = None
+    known_family: tuple[str, Decoding] | None = None
 
     @property
     def family(self) -> str | None:
-        return family_of(self.model_type)
+        return self.known_family[0] if self.known_family else next(iter(families_of(self.model_type)), None)
+
+    @property
+    def decoding(self) -> Decoding:
+        if self.known_family:
+            return self.known_family[1]
+        return FAMILIES[self.family].decoding if self.family else Decoding()
 
     @property
     def end_ids(self) -> tuple[int, ...]:
-        """End of text and end of turn."""
-        return self.eos_ids if self.eot_id is None else (*self.eos_ids, self.eot_id)
+        """Every token that ends an answer: end of text, end of turn, and what a fine-tune pads its answers with."""
+        ids = (*self.eos_ids, self.eot_id, *self.other_end_ids)
+        return tuple(dict.fromkeys(each for each in ids if each is not None))
 
     @property
     def shift(self) -> int:
-        """Dream's row i predicts token i + 1."""
-        return int(self.family == "dream")
+        return self.decoding.shift
 
     def check_length(self, length: int) -> None:
         if self.max_length is None or length <= self.max_length:
@@ -51,7 +61,7 @@ class ModelInfo:
         warnings.warn(f"{sizes}, past the model's nominal length of {self.max_length}; quality may fall", stacklevel=4)
 
 
-def describe(model: Any, default_device: torch.device) -> ModelInfo:
+def describe(model: Any, default_device: torch.device, default_model_type: str | None = None) -> ModelInfo:
     if not callable(model):
         hint = "; pass what dlmfast.load returns first" if isinstance(model, str | tuple) else ""
         raise ValueError(f"model must map ids to logits, and a {type(model).__name__} is not callable{hint}")
@@ -62,11 +72,12 @@ def describe(model: Any, default_device: torch.device) -> ModelInfo:
         values = (getattr(holder, name, None) for holder in (config, inner) for name in names)
         return next((value for value in values if isinstance(value, int | str | list | tuple)), None)
 
-    model_type = field("model_type")
-    # In other configs, such as ALBERT's, `embedding_size` is a width.
-    vocab = field("embedding_size", "vocab_size") if family_of(model_type) == "llada" else field("vocab_size")
+    model_type = field("model_type") or default_model_type
+    settings = {**getattr(config, "__dict__", {}), "model_type": model_type}
+    family = family_of(settings) if families_of(model_type) else None
+    vocab = field(*FAMILIES[family].keys["vocab"]) if family else field("vocab_size")
     eos = field("eos_token_id")
-    learned = None if config is None or family_of(model_type) else _learned_positions(inner)
+    learned = None if config is None or family else _learned_positions(inner)
     return ModelInfo(
         model_type=model_type,
         device=_device(inner, default_device),
@@ -77,6 +88,9 @@ def describe(model: Any, default_device: torch.device) -> ModelInfo:
         pad_id=field("pad_token_id"),
         max_length=learned or field("max_sequence_length", "max_position_embeddings"),
         learned_positions=learned is not None,
+        other_end_ids=tuple(field("end_token_ids") or ()),
+        quantize=getattr(inner, "quantize", None) if hasattr(inner, "arch") else None,
+        known_family=(family, read_decoding(settings, family)) if family else None,
     )
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from .architecture import read_architecture
-from .int8_linear import Int8Linear
-from .linear import Linear
+from .families import FAMILIES, FAMILY_KEY
 from .transformer import Transformer
+from .weights import Weights
 
 
 def llada_config(width: int, layers: int, heads: int, mlp_width: int, vocab: int) -> dict[str, Any]:
@@ -26,41 +24,59 @@ def dream_config(width: int, layers: int, heads: int, kv_heads: int, mlp_width: 
     return {"model_type": "Dream", **sizes, **attention, "mask_token_id": vocab - 1}
 
 
+def qwen3_config(
+    family: str, width: int, layers: int, heads: int, kv_heads: int, head_dim: int, mlp_width: int, vocab: int
+) -> dict[str, Any]:
+    """For the families that have Qwen3's layers: sdar, a2d-qwen3-mdlm and a2d-qwen3-bd3lm."""
+    kind = {"model_type": FAMILIES[family].model_types[0], FAMILY_KEY: family, "head_dim": head_dim}
+    return dream_config(width, layers, heads, kv_heads, mlp_width, vocab) | kind
+
+
 LLADA_8B = llada_config(4096, 32, 32, 12288, 126464)
 DREAM_7B = dream_config(3584, 28, 28, 4, 18944, 152064)
+QWEN3_06B = qwen3_config("a2d-qwen3-bd3lm", 1024, 28, 16, 8, 128, 3072, 151936) | {"tie_word_embeddings": True}
+SDAR_4B = qwen3_config("sdar", 2560, 36, 32, 8, 128, 9728, 151936)
+SDAR_8B = qwen3_config("sdar", 4096, 36, 32, 8, 128, 12288, 151936)
+FAST_DLLM_V2_7B = DREAM_7B | {"model_type": "Fast_dLLM_Qwen"}
+LLADA2_MINI = dream_config(2048, 20, 16, 4, 5120, 157184) | {
+    "model_type": "llada2_moe",
+    "head_dim": 128,
+    "rope_theta": 6e5,
+    "rms_norm_eps": 1e-6,
+    "use_bias": False,
+    "first_k_dense_replace": 1,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "num_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "moe_intermediate_size": 512,
+    "routed_scaling_factor": 2.5,
+}
 
 
-class RandomWeights:
+class RandomWeights(Weights):
     """Each tensor depends on its name alone, so two models built from one config on one device are the same."""
 
     def __init__(self, config: dict[str, Any], device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
         self.arch = read_architecture(config)
         self.shapes, self.device, self.dtype = self.arch.shapes(), device, dtype
-        self.int8 = int8
+        self.quantize = "int8" if int8 else None
+        self.seeds = {name: seed for seed, name in enumerate(self.shapes)}
 
     def tensor(self, name: str) -> torch.Tensor:
         shape = self.shapes[name]
-        generator = torch.Generator(self.device).manual_seed(list(self.shapes).index(name))
+        generator = torch.Generator(self.device).manual_seed(self.seeds[name])
         values = torch.randn(shape, generator=generator, device=self.device)
-        if len(shape) == 1:
+        # Sharp attention and a sharp head make the positions differ, so that few decisions are near a tie.
+        head = f"{self.arch.name('embedding' if self.arch.tied_head else 'head')}.weight"
+        if name.endswith("expert_bias"):
+            values *= 0.01  # a trained router spreads its tokens over all experts
+        elif len(shape) == 1:
             values = values * 0.1 + name.endswith(".weight")
-        elif name != f"{self.arch.name('embedding')}.weight":
-            # Sharp attention and a sharp head make the positions differ, so that few decisions are near a tie.
-            sharp = name == f"{self.arch.name('head')}.weight" or ".q_proj." in name
-            values *= (3 if sharp else 1) / shape[1] ** 0.5
+        elif name == head or name != f"{self.arch.name('embedding')}.weight":
+            values *= (3 if name == head or ".q_proj." in name else 1) / shape[1] ** 0.5
         return values.to(self.dtype)
-
-    def vector(self, name: str) -> torch.Tensor:
-        return self.tensor(f"{name}.weight")
-
-    def embedding(self, name: str) -> nn.Module:
-        return nn.Embedding.from_pretrained(self.tensor(f"{name}.weight"))
-
-    def linear(self, names: Sequence[str]) -> nn.Module:
-        biased = f"{names[0]}.bias" in self.shapes
-        bias = torch.cat([self.tensor(f"{name}.bias") for name in names]) if biased else None
-        weight = torch.cat([self.tensor(f"{name}.weight") for name in names])
-        return Int8Linear(weight, bias, self.dtype) if self.int8 else Linear(weight, bias)
 
 
 def random_model(

@@ -1,29 +1,24 @@
-"""One bidirectional transformer for LLaDA and Dream."""
+"""The one transformer, which runs every family."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
 from .. import backends
+from ..utils.checks import integer
 from .architecture import Architecture, read_architecture
+from .experts import Experts
+from .families import FAMILIES
 from .forward_batch import ForwardBatch, Segment, pack
-from .int8_linear import Int8Linear
 from .linear import frozen
-
-
-class Weights(Protocol):
-    """Supplies the parts by their official module names: from a checkpoint, or from an official model object."""
-
-    def vector(self, name: str) -> torch.Tensor: ...
-    def embedding(self, name: str) -> nn.Module: ...
-    def linear(self, names: Sequence[str]) -> nn.Module:
-        """One layer whose outputs are those of the named ones, side by side."""
+from .update import update_weights
+from .weights import Weights
 
 
 class Output(NamedTuple):
@@ -33,18 +28,34 @@ class Output(NamedTuple):
 class Layer(nn.Module):
     def __init__(self, arch: Architecture, index: int, weights: Weights) -> None:
         super().__init__()
+        # For each linear layer here, the official ones that it joins.
+        self.sources: dict[str, list[str]] = {}
 
-        def linear(*roles: str) -> nn.Module:
-            return weights.linear([arch.name(role, index) for role in roles])
+        def linear(attribute: str, *roles: str) -> nn.Module:
+            self.sources[attribute] = [arch.name(role, index) for role in roles]
+            return weights.linear(self.sources[attribute])
 
-        self.attention_norm = frozen(weights.vector(arch.name("attention_norm", index)))
-        # The last layer needs keys and values of all tokens, but queries of few, so its queries stand apart.
-        self.query = linear("query") if index == arch.layers - 1 else None
-        self.qkv = linear("query", "key", "value") if self.query is None else linear("key", "value")
-        self.out = linear("out")
-        self.mlp_norm = frozen(weights.vector(arch.name("mlp_norm", index)))
-        self.gate_up = linear("gate", "up")
-        self.down = linear("down")
+        def vector(role: str) -> torch.Tensor:
+            return weights.vector(arch.name(role, index))
+
+        self.attention_norm = frozen(vector("attention_norm"))
+        self.query = None
+        if arch.has("qkv"):
+            self.qkv = linear("qkv", "qkv")
+        elif index < arch.layers - 1:
+            self.qkv = linear("qkv", "query", "key", "value")
+        else:
+            # The last layer needs keys and values of all tokens, but queries of few, so its queries stand apart.
+            self.query, self.qkv = linear("query", "query"), linear("qkv", "key", "value")
+        normed_heads = arch.has("query_norm")
+        self.qk_norms = frozen(torch.stack([vector("query_norm"), vector("key_norm")])) if normed_heads else None
+        self.out = linear("out", "out")
+        self.mlp_norm = frozen(vector("mlp_norm"))
+        # In a layer with experts, the MLP is the shared expert, which every token takes.
+        mixture = arch.mixture_at(index)
+        mlp = "shared_" if mixture else ""
+        self.gate_up, self.down = linear("gate_up", f"{mlp}gate", f"{mlp}up"), linear("down", f"{mlp}down")
+        self.experts = Experts(arch, mixture, index, weights) if mixture else None
 
 
 class Transformer(nn.Module):
@@ -54,10 +65,16 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = SimpleNamespace(**config)
         self.arch = arch = read_architecture(config)
-        self.embedding = weights.embedding(arch.name("embedding"))
+        self.quantize = weights.quantize
+        self.adapter: str | None = None  # the folder of the adapter that `load` merged
+        # The head is the largest matrix, so it is built first, while there is room for its temporary copies.
+        # A tied head multiplies by the embedding itself, unless it is quantised.
+        own_head = self.quantize or not arch.tied_head
+        head = weights.linear([arch.name("embedding" if arch.tied_head else "head")]) if own_head else None
+        self.embedding: Any = weights.embedding(arch.name("embedding"))
         self.layers: Any = nn.ModuleList(Layer(arch, index, weights) for index in range(arch.layers))
         self.final_norm = frozen(weights.vector(arch.name("final_norm")))
-        self.head = None if arch.tied_head else weights.linear([arch.name("head")])
+        self.head = head
         self.training = False
 
     @property
@@ -68,8 +85,96 @@ class Transformer(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.final_norm.dtype
 
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> Output:
-        """Logits [batch, length, V] as the official class gives them, so unshifted. The mask is 1 at real tokens."""
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, block_length: int | None = None
+    ) -> Output:
+        """Logits [batch, length, V] as the official class gives them, so unshifted. The mask is 1 at real tokens.
+
+        A block-causal model attends by blocks of `block_length`, counted from each row's first real token.
+        """
+        # The pass is planned in numpy and runs our own fused kernels, so torch.compile must leave it as it is.
+        run = torch.compiler.disable(self._forward) if torch.compiler.is_compiling() else self._forward
+        return run(input_ids, attention_mask, block_length)
+
+    def update_weights(self, named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Replaces any of the weights, by their official names, in place. After a ValueError nothing has changed."""
+        update_weights(self, named_tensors)
+
+    @torch.no_grad()
+    def logits(self, batch: ForwardBatch, backend: str) -> torch.Tensor:
+        """[M, V]. With the triton back end there is no host read, and no shape that depends on a value."""
+        ops = backends.layer_ops(backend, self.device, self.dtype)
+        # Under a caller's autocast the products would change dtype, and no longer match the cache.
+        with torch.autocast(self.device.type, enabled=False):
+            hidden = self._hidden(batch, ops, backend)
+            if hidden is None:
+                return self.final_norm.new_empty((0, self.arch.vocab))
+            return ops.linear(hidden, self.embedding.weight, None) if self.head is None else self.head(hidden, ops)
+
+    def _hidden(self, batch: ForwardBatch, ops: ModuleType, backend: str) -> Any:
+        """The head's input; None for a pass that only fills the cache."""
+        arch, eps, int8 = self.arch, self.arch.norm_eps, self.quantize == "int8"
+        x, update = self.embedding(batch.input_ids), None
+        cos, sin = self._rotation(batch.positions)
+        attention = ops.Attention(batch.spans[0], batch.key_counts, batch.max_queries[0])
+        # Without a cache, each layer's keys and values overwrite those of the layer before.
+        scratch = x.new_empty((2, arch.kv_heads, len(x), arch.head_dim)) if batch.kv_cache is None else None
+        caches = [scratch] * arch.layers if batch.kv_cache is None else batch.kv_cache
+
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            packed = layer.qkv(ops.add_norm(x, update, layer.attention_norm, eps, int8), ops)
+            queries = ops.rope(packed, cos, sin, arch.head_dim, cache, batch.slot_mapping, layer.qk_norms, eps)
+            if index == arch.layers - 1:
+                wanted = batch.logits_indices
+                if not len(wanted):
+                    return None
+                x, attention = x[wanted], ops.Attention(batch.spans[1], batch.key_counts[wanted], batch.max_queries[1])
+                if layer.query is None:
+                    queries = queries[wanted]
+                else:
+                    packed = layer.query(ops.add_norm(x, None, layer.attention_norm, eps, int8), ops)
+                    queries = ops.rope(packed, cos[wanted], sin[wanted], arch.head_dim, None, None, layer.qk_norms, eps)
+            update = layer.out(attention(queries, *cache), ops)
+            # A router reads the floats, so the norm before one cannot quantise its result.
+            normed = ops.add_norm(x, update, layer.mlp_norm, eps, int8 and layer.experts is None)
+            inputs = ops.quantize(normed) if int8 and layer.experts is not None else normed
+            update = layer.down(ops.swiglu(layer.gate_up(inputs, ops), int8), ops)
+            if layer.experts is not None:
+                update = layer.experts(normed, inputs, update, ops, backend)
+        return ops.add_norm(x, update, self.final_norm, eps, int8)
+
+    def _rotation(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        # Computed for each pass: a stored table would have a length limit, and `.to(bfloat16)` would round it.
+        size = self.arch.rotary_dim
+        exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
+        # Not `theta ** exponents`, which in older torch copies theta to the device, and so cannot be captured.
+        angles = positions[..., None] * torch.pow(self.arch.rope_theta, exponents).reciprocal()
+        wide = FAMILIES[self.arch.family].rope_in_fp32
+        dtype = torch.promote_types(self.dtype, torch.float32) if wide else self.dtype
+        return angles.cos().to(dtype), angles.sin().to(dtype)
+
+    def _forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None, block_length: Any) -> Output:
+        self._check_ids(input_ids, attention_mask)
+        decoding, length = self.arch.decoding, input_ids.shape[1]
+        if block_length is not None and not decoding.block_causal:
+            raise ValueError(f"block_length is for block-causal models, and {self.arch.family} has full attention")
+        block = (decoding.block_length or length) if block_length is None else integer("block_length", block_length, 1)
+        real = np.ones(input_ids.shape, bool) if attention_mask is None else (attention_mask != 0).cpu().numpy()
+        # Attention sees a row's first tokens, so the real ones move to the front.
+        order = np.argsort(~real, axis=1, kind="stable")
+        segments = [
+            Segment(ids[at], 0, decoding.key_counts(np.arange(length), max(count, 1), block, 0), np.argsort(at))
+            for ids, at, count in zip(input_ids.cpu().numpy(), order, real.sum(1), strict=True)
+        ]
+        tensors: list[Any] = [torch.from_numpy(array).to(self.device) for array in pack(segments)]
+        batch = ForwardBatch._make([*tensors, (length, length), None])
+        if not decoding.block_causal:
+            # The official classes number the padding too.
+            batch = batch._replace(positions=torch.from_numpy(order.ravel()).to(self.device))
+        backend = backends.resolve("auto", self.device).name if self.device.type in ("cpu", "cuda") else "torch"
+        return Output(self.logits(batch, backend).unflatten(0, input_ids.shape))
+
+    def _check_ids(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -> None:
         if input_ids.ndim != 2 or not input_ids.numel() or input_ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(
                 f"input_ids must be integers [batch, length], not {input_ids.dtype} {list(input_ids.shape)}"
@@ -78,54 +183,3 @@ class Transformer(nn.Module):
             raise ValueError(f"input_ids holds an id outside the vocabulary of {self.arch.vocab} tokens")
         if attention_mask is not None and getattr(attention_mask, "shape", None) != input_ids.shape:
             raise ValueError(f"attention_mask must be a tensor with the shape of input_ids, {list(input_ids.shape)}")
-        real = np.ones(input_ids.shape, bool) if attention_mask is None else (attention_mask != 0).cpu().numpy()
-        # Attention sees a row's first tokens, so the real ones move to the front. Each keeps its position.
-        order = np.argsort(~real, axis=1, kind="stable")
-        rows = zip(input_ids.cpu().numpy(), order, real.sum(1), strict=True)
-        arrays = pack([Segment(ids[at], 0, max(count, 1), np.argsort(at)) for ids, at, count in rows])
-        arrays[1] = order.ravel()
-        tensors: list[Any] = [torch.from_numpy(array).to(self.device) for array in arrays]
-        batch = ForwardBatch._make([*tensors, (order.shape[1], order.shape[1]), None])
-        backend = backends.resolve("auto", self.device).name if self.device.type in ("cpu", "cuda") else "torch"
-        return Output(self.logits(batch, backend).unflatten(0, input_ids.shape))
-
-    @torch.no_grad()
-    def logits(self, batch: ForwardBatch, backend: str) -> torch.Tensor:
-        """[M, V]. With the triton back end there is no host read, and no shape that depends on a value."""
-        ops = backends.layer_ops(backend, self.device, self.dtype)
-        # Under a caller's autocast the products would change dtype, and no longer match the cache.
-        with torch.autocast(self.device.type, enabled=False):
-            hidden = self._hidden(batch, ops)
-            return ops.linear(hidden, self.embedding.weight, None) if self.head is None else self.head(hidden, ops)
-
-    def _hidden(self, batch: ForwardBatch, ops: ModuleType) -> Any:
-        arch, int8 = self.arch, isinstance(self.layers[0].qkv, Int8Linear)
-        x, update = self.embedding(batch.input_ids), None
-        cos, sin = self._rotation(batch.positions)
-        attention = ops.Attention(batch.spans[0], batch.key_counts, batch.max_queries[0])
-        # Without a cache, each layer's keys and values overwrite those of the layer before.
-        scratch = x.new_empty((2, arch.kv_heads, len(x), arch.head_dim)) if batch.kv_cache is None else None
-        caches = [scratch] * arch.layers if batch.kv_cache is None else batch.kv_cache
-
-        for layer, cache in zip(self.layers, caches, strict=True):
-            normed = ops.add_norm(x, update, layer.attention_norm, arch.norm_eps, int8)
-            queries = ops.rope(layer.qkv(normed, ops), cos, sin, arch.head_dim, cache, batch.slot_mapping)
-            if layer.query is not None:
-                x, cos, sin, key_counts = (each[batch.logits_indices] for each in (x, cos, sin, batch.key_counts))
-                normed = ops.add_norm(x, None, layer.attention_norm, arch.norm_eps, int8)
-                queries = ops.rope(layer.query(normed, ops), cos, sin, arch.head_dim)
-                attention = ops.Attention(batch.spans[1], key_counts, batch.max_queries[1])
-            update = layer.out(attention(queries, *cache), ops)
-            normed = ops.add_norm(x, update, layer.mlp_norm, arch.norm_eps, int8)
-            update = layer.down(ops.swiglu(layer.gate_up(normed, ops), int8), ops)
-        return ops.add_norm(x, update, self.final_norm, arch.norm_eps, int8)
-
-    def _rotation(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        # Computed for each pass: a stored table would have a length limit, and `.to(bfloat16)` would round it.
-        size = self.arch.head_dim
-        exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
-        # Not `theta ** exponents`, which in older torch copies theta to the device, and so cannot be captured.
-        angles = positions[..., None] * torch.pow(self.arch.rope_theta, exponents).reciprocal()
-        # LLaDA rotates in fp32, Dream in the model's dtype.
-        dtype = self.dtype if self.arch.family == "dream" else torch.promote_types(self.dtype, torch.float32)
-        return angles.cos().to(dtype), angles.sin().to(dtype)

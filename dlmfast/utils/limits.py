@@ -23,3 +23,6 @@ MAX_CONSTRAINT_TRANSITION_POSITIONS = 1 << 28
 MAX_CONSTRAINT_CACHE = 1 << 28
 # Questions of one evaluation.
 MAX_QUESTIONS = 10_000_000
+# Layers that a model's config may have, and tensors in a checkpoint. LLaDA2.0-mini has about 15,000.
+MAX_LAYERS = 1024
+MAX_TENSORS = 1 << 18
