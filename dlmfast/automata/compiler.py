@@ -16,8 +16,8 @@ from . import regex
 from .automaton import UNREACHABLE, TokenAutomaton, from_bytes
 from .vocabulary import Vocabulary
 
-# outlines-core wants an end token, and its ids below this one are the bytes.
-END = 256
+# The tokens that outlines-core is given: each byte, the end token that it asks for, and "##".
+END, OPENING = 256, 257
 
 
 def main() -> None:
@@ -69,20 +69,26 @@ def byte_automaton(kind: str, pattern: str) -> tuple[np.ndarray, np.ndarray]:
     """The next state [states, 256] or -1, and which states are final. State 0 is the start."""
     # outlines-core builds a searcher, which drops the alternatives of lower priority once one has matched. So `\z`
     # delays every match to the end, or `a|ab` would lose "ab". The empty alternative matches at once, which drops the
-    # search for later starts and its many states. The `#` keeps that empty match out of our automaton.
-    alphabet = outlines_core.Vocabulary(END, {bytes([byte]): [byte] for byte in range(END)})
+    # search for later starts and its many states. Our automaton starts after "##": a searcher reports a match one
+    # byte late, so it takes two bytes to leave that empty match behind.
+    alphabet = outlines_core.Vocabulary(END, {bytes([byte]): [byte] for byte in range(END)} | {b"##": [OPENING]})
     try:
-        index = outlines_core.Index(rf"#(?:{pattern})\z|", alphabet)
+        index = outlines_core.Index(rf"##(?:{pattern})\z|", alphabet)
     except ValueError as error:
         raise ValueError(f"the {kind} is too large or too deeply nested for outlines-core: {error!s:.100}") from error
     transitions = index.get_transitions()
-    start = transitions.pop(index.get_initial_state())[ord("#")]
-    _check_size(kind, len(transitions), "states", limits.MAX_CONSTRAINT_STATES)
-    number = {state: i for i, state in enumerate([start, *sorted(transitions.keys() - {start})])}
-    table = np.full((len(number), END + 1), -1, np.int32)
-    for state, moves in transitions.items():
-        table[number[state], list(moves)] = [number[target] for target in moves.values()]
-    return table[:, :END], table[:, END] >= 0
+    table = np.full((len(transitions), OPENING + 1), -1, np.int32)
+    states = [transitions[index.get_initial_state()][OPENING]]
+    number = {states[0]: 0}
+    for row, state in enumerate(states):  # the list grows as states are found
+        moves = transitions[state]
+        for target in sorted(set(moves.values())):
+            if target not in number:
+                number[target] = len(states)
+                states.append(target)
+        table[row, list(moves)] = [number[target] for target in moves.values()]
+    _check_size(kind, len(states), "states", limits.MAX_CONSTRAINT_STATES)
+    return table[: len(states), :END], table[: len(states), END] >= 0
 
 
 def _skip_first_space(table: np.ndarray, final: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
