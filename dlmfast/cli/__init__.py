@@ -13,14 +13,15 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from .. import __version__
+from .. import __version__, policies
+from ..utils.checks import describe_error
 from ..utils.text import printable
 
 # Command: (module, summary).
 COMMANDS = {
     "demo": ("demo", "watch a model solve a Sudoku, then compare four policies"),
     "generate": ("generate", "generate text, or fill in masks"),
-    "eval": ("evaluate", "measure accuracy, SRR and TPS on a task"),
+    "eval": ("evaluate", "measure accuracy and speed on a task"),
     "grade": ("grade", "grade stored outputs, without a model"),
     "sweep": ("sweep", "run a grid of evaluations from one file"),
     "report": ("report", "make tables and plots from results"),
@@ -28,6 +29,7 @@ COMMANDS = {
     "bench": ("bench", "time the kernels on this machine, beside plain torch"),
     "doctor": ("doctor", "check each back end here against the reference"),
 }
+LONGEST_MESSAGE = 2000  # characters; a message may quote a value of any length
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,8 +43,29 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else list(argv)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            status = _run(sys.argv[1:] if argv is None else list(argv))
+            sys.stdout.flush()
+            return status
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:
+            # The reader has left, as `head` does. Without this, Python's own flush at exit would complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except Exception as error:
+            if (message := describe_error(error)) is None:
+                raise
+    # Printed out here, where the traceback no longer holds the memory that ran out.
+    _say("error", message)
+    return 2
+
+
+def _run(argv: list[str]) -> int:
     parser = _Parser(prog="dlmfast", description="Fast decoding for masked diffusion language models.")
+    parser.epilog = f"Policies: {', '.join(policies.BUILT_IN)}, or your own as module.Class."
     parser.add_argument("--version", action="version", version=f"dlmfast {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (module_name, summary) in COMMANDS.items():
@@ -55,25 +78,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and not getattr(module, "HANDS_OVER", False):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.rest = rest
-
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-        try:
-            status = module.run(arguments)
-            sys.stdout.flush()
-            return status
-        except KeyboardInterrupt:
-            return 130
-        except BrokenPipeError:
-            # The reader has left, as `head` does. Without this, Python's own flush at exit would complain.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 141
-        except Exception as error:
-            if not isinstance(error, ValueError | OSError | MemoryError) and type(error).__name__ != "OutOfMemoryError":
-                raise
-            _say("error", str(error) or type(error).__name__)
-            return 2
+    return module.run(arguments)
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"dlmfast: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
+    line = " ".join(str(message).split())
+    if len(line) > LONGEST_MESSAGE:
+        line = f"{line[: LONGEST_MESSAGE // 2]} ... {line[-LONGEST_MESSAGE // 2 :]}"
+    print(f"dlmfast: {kind}: {printable(line)}", file=sys.stderr)

@@ -55,3 +55,36 @@ def token_id(name: str, value: Any, vocab: int | None) -> int:
     if vocab is not None and number >= vocab:
         raise ValueError(f"{name} {number} is outside the vocabulary of {vocab} tokens")
     return number
+
+
+# torch reports a failed allocation on the CPU as a plain RuntimeError, and the loader as an ImportError.
+_NO_MEMORY = (
+    "can't allocate memory",
+    "cannot allocate memory",
+    "bad_alloc",
+    "out of memory",
+    "failed to map segment",
+    "can't start new thread",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, on any device."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError | ImportError) and any(words in str(error).lower() for words in _NO_MEMORY)
+
+
+def describe_error(error: BaseException) -> str | None:
+    """One line for an error that bad input or a lack of memory explains. None for any other, which is a bug."""
+    message = " ".join(str(error).split())
+    if isinstance(error, ValueError | OSError):
+        return message or type(error).__name__
+    if is_out_of_memory(error):
+        detail = f" ({message})" if message else ""
+        advice = "lower --batch-size or --gen-length, load with --quantize int8, or give a smaller input"
+        return message if message.startswith("out of memory") else f"out of memory: {advice}{detail}"
+    if isinstance(error, RecursionError):
+        return f"the input is nested too deeply ({message})"
+    # A library may wrap the cause in an error of its own.
+    return None if error.__cause__ is None or not is_out_of_memory(error.__cause__) else describe_error(error.__cause__)

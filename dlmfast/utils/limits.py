@@ -23,6 +23,13 @@ MAX_CONSTRAINT_TRANSITION_POSITIONS = 1 << 28
 MAX_CONSTRAINT_CACHE = 1 << 28
 # Questions of one evaluation.
 MAX_QUESTIONS = 10_000_000
+# Solved examples in one prompt, and answers decoded for one question.
+MAX_SHOTS = 1_000
+MAX_TRACES = 4_096
+# Runs of one sweep.
+MAX_RUNS = 10_000
+# Monte Carlo draws for one log-likelihood in lm-eval.
+MAX_DRAWS = 100_000
 # Layers that a model's config may have, and tensors in a checkpoint. LLaDA2.0-mini has about 15,000.
 MAX_LAYERS = 1024
 MAX_TENSORS = 1 << 18

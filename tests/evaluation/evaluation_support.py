@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from dlmfast.cli import main
-from dlmfast.models.tokenizer import load_tokenizer
+from dlmfast.loading.tokenizer import load_tokenizer
 
 CHECKPOINTS = Path(__file__).parents[1] / "data" / "checkpoints"
 LLADA, DREAM = str(CHECKPOINTS / "llada-tiny"), str(CHECKPOINTS / "dream-tiny")
