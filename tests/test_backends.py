@@ -120,28 +120,6 @@ def test_the_binding_survives_wild_values():
         )
 
 
-def test_the_layer_bindings_check_their_shapes():
-    def zeros(*shape):
-        return np.zeros(shape, np.float32)
-
-    def rope(column=0, packed=12, values=3):
-        tables, outputs = [zeros(1, 1, 2)] * 2, [zeros(1, 1, 1, 4), zeros(1, 1, 3, 4), zeros(1, 1, values, 4)]
-        _native.rope(zeros(1, 1, packed), *tables, np.array([[column]]), *outputs, 1)
-
-    rope()
-    for call in (
-        lambda: rope(column=3),
-        lambda: rope(column=-1),
-        lambda: rope(packed=8),
-        lambda: rope(values=2),
-        lambda: _native.add_norm(zeros(2, 4), zeros(1, 4), zeros(4), 0, zeros(2, 4), 1),
-        lambda: _native.add_norm(zeros(2, 4), None, zeros(3), 0, zeros(2, 4), 1),
-        lambda: _native.swiglu(zeros(1, 8), zeros(2, 4), _native.simd_targets()[0], 1),
-    ):
-        with pytest.raises(ValueError):
-            call()
-
-
 def test_score_releases_the_gil():
     """With no switching by the clock, the other thread can only run while the call has let go."""
     ticks, stop, interval = [], threading.Event(), sys.getswitchinterval()

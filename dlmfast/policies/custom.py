@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
-import os
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..utils.checks import one_of
+from ..utils.imports import import_attribute
 from .base import NO_POSITIONS, BasePolicy, Choice, Decision, Policy, RowState
 
 if TYPE_CHECKING:
@@ -74,13 +72,7 @@ class UserPolicy(BasePolicy):
 def import_policy(name: str, parameters: dict[str, Any]) -> Policy:
     """An object of the class named "module.Class"."""
     module_name, _, class_name = name.rpartition(".")
-    # The `dlmfast` script does not search the working folder, as `python` would.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        kind = getattr(importlib.import_module(module_name), class_name, None)
-    except (ImportError, SyntaxError) as error:
-        raise ValueError(f"policy {name!r}: could not import {module_name}: {error}") from None
+    kind = import_attribute("policy", name)
     if not isinstance(kind, type) or not hasattr(kind, "select"):
         raise ValueError(f"unknown policy {name!r}: {module_name} has no class {class_name} with a select method")
     try:
