@@ -1,27 +1,49 @@
-// The three fusable operations of a transformer layer, in fp32. dlmfast/models/layer_ops.py is their reference.
+// The operations between a transformer layer's products. dlmfast/backends/layer_reference.py is their reference.
+// They compute in fp32, and round to the dtype wherever the reference does.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
+#include "simd.h"
+
 namespace dlmfast {
 
-// residual += update, unless that is null; out = RMSNorm(residual) * weight. All but `weight` are [tokens, width].
-void add_norm(float* residual, const float* update, const float* weight, float eps, int64_t tokens, int64_t width,
-              float* out, int threads);
+// int8 rows are rotated in groups of this many channels, and padded to whole groups.
+constexpr int kRotation = 64;
 
-struct RopeJob {
-  int64_t rows, window, query_heads, kv_heads, half, capacity;
-  const float* packed;     // [rows, window, query heads + 2 * KV heads, 2 * half]
-  const float *cos, *sin;  // [rows, window, half]
-  const int64_t* columns;  // [rows, window], each below `capacity`; unused without KV heads
-  float* queries;          // [rows, query heads, window, 2 * half]
-  float *keys, *values;    // [rows, KV heads, capacity, 2 * half]
+// Where a result [tokens, width] goes. With `scales` [tokens] it is rounded to `dtype` and then quantised, as in
+// dlmfast/backends/int8_reference.py, and `data` is int8 [tokens, width rounded up to kRotation].
+struct Rows {
+  int64_t tokens, width;
+  void* data;
+  Dtype dtype;
+  float* scales;
 };
 
-void rope(const RopeJob& job, int threads);
+// out = x. It is of use with `out.scales`.
+void quantize(Input x, const Rows& out, const std::string& target, int threads);
 
-// out [tokens, width] = silu(gate) * up, for packed [tokens, 2, width].
-void swiglu(const float* packed, int64_t tokens, int64_t width, float* out, const std::string& target, int threads);
+// residual += update, unless that is null; out = RMSNorm(residual) * weight. `residual` is in out's dtype.
+void add_norm(void* residual, Input update, Input weight, float eps, const Rows& out, const std::string& target,
+              int threads);
+
+// out = silu(gate) * up, for packed [tokens, 2, width].
+void swiglu(Input packed, const Rows& out, const std::string& target, int threads);
+
+struct RopeJob {
+  int64_t tokens, query_heads, kv_heads, head_dim;
+  int64_t half;    // only the first 2 * half channels of a head turn
+  Input packed;    // [tokens, query heads + 2 * KV heads, head_dim]; the outputs have its dtype
+  Input cos, sin;  // [tokens, half]; their dtype is the rotation's
+  Input norms;     // [2, head_dim]: the weights of an RMSNorm of each query head and each key head; or null
+  float eps;
+  const int64_t* slot_mapping;  // [tokens]; unused without KV heads
+  void* queries;                // [tokens, query heads, head_dim]
+  void* cache;                  // [2, KV heads, slots, head_dim]
+  int64_t cache_strides[3];     // in bytes
+};
+
+void rope(const RopeJob& job, const std::string& target, int threads);
 
 }  // namespace dlmfast

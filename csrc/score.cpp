@@ -199,19 +199,11 @@ void score(const ScoreJob& job, const ScoreColumns& out, const std::string& targ
   const Target& chosen = find_target(target);
   const Loops& simd = FOR_TARGET(chosen, kLoops);
   const int64_t count = static_cast<int64_t>(job.rows.size());
-  threads = team_size(threads, count - std::count(job.rows.begin(), job.rows.end(), nullptr), job.vocab);
-#ifdef _OPENMP
-  if (threads > 1) {
-    // Allocated out here, since an exception must not leave a parallel region.
-    std::deque<RowScorer> scorers;
-    for (int thread = 0; thread < threads; thread++) scorers.emplace_back(job, simd);
-#pragma omp parallel for num_threads(threads) schedule(guided)
-    for (int64_t i = 0; i < count; i++) scorers[omp_get_thread_num()].run(i, out);
-    return;
-  }
-#endif
-  RowScorer scorer(job, simd);
-  for (int64_t i = 0; i < count; i++) scorer.run(i, out);
+  const int team = team_size(threads, count - std::count(job.rows.begin(), job.rows.end(), nullptr), job.vocab);
+  // Allocated out here, since an exception must not leave a thread.
+  std::deque<RowScorer> scorers;
+  for (int member = 0; member < team; member++) scorers.emplace_back(job, simd);
+  share(count, team, [&](int64_t i, int member) { scorers[member].run(i, out); });
 }
 
 }  // namespace dlmfast

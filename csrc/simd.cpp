@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace dlmfast {
@@ -15,6 +17,26 @@ bool has_f16c() {
   unsigned a, b, c, d;
   return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
+
+// A compiler that is too old to know the instructions has an assembler that is, too.
+bool has_avx_vnni() {
+#if __has_include(<avxvnniintrin.h>)
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
+#else
+  return false;
+#endif
+}
+#elif defined(__aarch64__)
+bool has_dot_product() {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#elif defined(HWCAP_ASIMDDP)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
 #endif
 
 std::vector<Target> detect() {
@@ -23,10 +45,13 @@ std::vector<Target> detect() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) found.push_back({"avx512_vnni", Target::avx512, true});
   if (avx512) found.push_back({"avx512", Target::avx512});
+  if (avx2 && has_avx_vnni()) found.push_back({"avx_vnni", Target::avx2, true});
   if (avx2) found.push_back({"avx2", Target::avx2});
 #endif
-#if defined(__ARM_NEON)
+#if defined(__aarch64__)
+  if (has_dot_product()) found.push_back({"neon_dotprod", Target::baseline, true});
   found.push_back({"neon", Target::baseline});
 #else
   found.push_back({"baseline", Target::baseline});

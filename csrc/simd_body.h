@@ -19,6 +19,27 @@ TARGET inline Vector load(const void* from) {
 
 TARGET inline void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
 
+// Lane i of the result is lane `lane_of(i)` of a and b laid end to end.
+template <int (*lane_of)(int), class Vector, int... lane>
+TARGET inline Vector shuffle(Vector a, Vector b, std::integer_sequence<int, lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, lane_of(lane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{lane_of(lane)...});
+#endif
+}
+
+template <int (*lane_of)(int), class Vector>
+TARGET inline Vector shuffle(Vector a, Vector b) {
+  return shuffle<lane_of>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Keeps the compiler from fusing a product with the addition after it, which would round once where torch rounds twice.
+TARGET inline Floats unfused(Floats product) {
+  asm("" : "+m"(product));
+  return product;
+}
+
 // Lanes add at most kChunk / kStep terms each in fp32; all beyond that is summed in double.
 TARGET inline double total(const Floats (&ways)[kWays]) {
   Floats v = (ways[0] + ways[1]) + (ways[2] + ways[3]);
@@ -53,6 +74,43 @@ TARGET inline Floats read(const char* values, int index) {
   if constexpr (dtype == Dtype::fp32) return load<Floats>(values + 4 * index);
   if constexpr (dtype == Dtype::fp16) return from_fp16(load<Halves>(values + 2 * index));
   return from_bf16(load<Halves>(values + 2 * index));
+}
+
+// The nearest bf16 values, ties to even, as fp32.
+TARGET inline Floats round_to_bf16(Floats v) {
+  const Bits bits = (Bits)v;
+  return (Floats)((v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) & 0xffff0000);
+}
+
+TARGET inline Floats round_to(Dtype dtype, Floats v) {
+  return dtype == Dtype::fp32 ? v : dtype == Dtype::fp16 ? from_fp16(to_fp16(v)) : round_to_bf16(v);
+}
+
+// Values `index` to `end` of an array, or the first kLanes of them. Lanes past `end` are 0, and touch no memory.
+TARGET inline Floats read(Input values, int64_t index, int64_t end) {
+  if (index >= end) return Floats{};
+  const Dtype dtype = values.dtype;
+  const char* from = static_cast<const char*>(values.data) + index * bytes_of(dtype);
+  char tail[sizeof(Floats)];
+  if (end - index < kLanes) {
+    std::memset(tail, 0, sizeof tail);
+    std::memcpy(tail, from, (end - index) * bytes_of(dtype));
+    from = tail;
+  }
+  if (dtype == Dtype::fp32) return load<Floats>(from);
+  return dtype == Dtype::fp16 ? from_fp16(load<Halves>(from)) : from_bf16(load<Halves>(from));
+}
+
+// The reverse of `read`, for `index` below `end`.
+TARGET inline void write(void* values, Dtype dtype, int64_t index, int64_t end, Floats v) {
+  char* to = static_cast<char*>(values) + index * bytes_of(dtype);
+  const int64_t count = end - index;
+  if (dtype == Dtype::fp32) {
+    count < kLanes ? std::memcpy(to, &v, 4 * count) : std::memcpy(to, &v, sizeof v);
+  } else {
+    const Halves h = dtype == Dtype::fp16 ? to_fp16(v) : __builtin_convertvector((Bits)round_to_bf16(v) >> 16, Halves);
+    count < kLanes ? std::memcpy(to, &h, 2 * count) : std::memcpy(to, &h, sizeof h);
+  }
 }
 
 TARGET inline float maximum(const float* chunk, int n) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "simd.h"
 
@@ -41,6 +42,15 @@ inline Floats from_fp16(Halves h) {
   Bits magnitude = size < 0x400 ? subnormal : size >= 0x7c00 ? normal | 0x7f800000 : normal;
   return (Floats)(magnitude | (bits & 0x8000) << 16);
 }
+inline Halves to_fp16(Floats v) {
+  const Bits bits = (Bits)v, size = bits & 0x7fffffff;
+  const Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  // Adding a half rounds to a multiple of 2^-24, which is the spacing of fp16's subnormal numbers.
+  const Bits subnormal = (Bits)((Floats)size + 0.5f) - 0x3f000000;
+  const Bits huge = size > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  const Bits magnitude = size < 0x38800000 ? subnormal : size < 0x47800000 ? normal : huge;
+  return __builtin_convertvector(magnitude | (bits >> 16 & 0x8000), Halves);
+}
 #include "simd_body.h"
 #undef TARGET
 }  // namespace baseline
@@ -52,6 +62,7 @@ VECTOR_TYPES(8)
 TARGET inline Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 TARGET inline Floats from_bf16(Halves h) { return (Floats)((Bits)_mm256_cvtepu16_epi32((__m128i)h) << 16); }
 TARGET inline Floats from_fp16(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
+TARGET inline Halves to_fp16(Floats v) { return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 #include "simd_body.h"
 #undef TARGET
 }  // namespace avx2
@@ -65,6 +76,7 @@ TARGET inline Floats from_bf16(Halves h) {
   return (Floats)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)h) << 16);
 }
 TARGET inline Floats from_fp16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
+TARGET inline Halves to_fp16(Floats v) { return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT); }
 #include "simd_body.h"
 #undef TARGET
 }  // namespace avx512

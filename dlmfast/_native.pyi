@@ -18,20 +18,40 @@ def score(
 ) -> None: ...
 def kl(p: np.ndarray, q: np.ndarray, out: np.ndarray, target: str, threads: int) -> None: ...
 def select(name: str, limit: float, sure: float, token: np.ndarray, values: np.ndarray, picked: np.ndarray) -> None: ...
+def quantize(x: np.ndarray, out: np.ndarray, scales: np.ndarray | None, target: str, threads: int) -> None: ...
 def add_norm(
-    residual: np.ndarray, update: np.ndarray | None, weight: np.ndarray, eps: float, out: np.ndarray, threads: int
+    residual: np.ndarray,
+    update: np.ndarray | None,
+    weight: np.ndarray,
+    eps: float,
+    out: np.ndarray,
+    scales: np.ndarray | None,
+    target: str,
+    threads: int,
 ) -> None: ...
+def swiglu(packed: np.ndarray, out: np.ndarray, scales: np.ndarray | None, target: str, threads: int) -> None: ...
 def rope(
     packed: np.ndarray,
     cos: np.ndarray,
     sin: np.ndarray,
-    columns: np.ndarray,
+    norms: np.ndarray | None,
+    eps: float,
     queries: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
+    cache: np.ndarray | None,
+    slot_mapping: np.ndarray | None,
+    target: str,
     threads: int,
 ) -> None: ...
-def swiglu(packed: np.ndarray, out: np.ndarray, target: str, threads: int) -> None: ...
+def matmul(
+    x: np.ndarray,
+    x_scales: np.ndarray | None,
+    weight: np.ndarray,
+    weight_scales: np.ndarray | None,
+    bias: np.ndarray | None,
+    out: np.ndarray,
+    target: str,
+    threads: int,
+) -> None: ...
 def score_classes(
     logits: np.ndarray,
     rows: np.ndarray,

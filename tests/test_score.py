@@ -25,7 +25,8 @@ def score(request, monkeypatch):
         # Moved as a whole storage, so that strides and offsets survive.
         moved = torch.empty(0, dtype=logits.dtype).set_(logits.untyped_storage()).to(device_of(backend))
         view = moved.as_strided(logits.shape, logits.stride(), logits.storage_offset())
-        return dlmfast.Scores(*(field.cpu() for field in vars(dlmfast.score(view, backend, **options)).values()))
+        fields = vars(dlmfast.score(view, backend, **options)).values()
+        return dlmfast.Scores(*(None if field is None else field.cpu() for field in fields))
 
     return run
 

@@ -36,7 +36,7 @@ def layer_ops(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleT
     """The back end's operations for a transformer layer, where it has them for this dtype; else the reference's."""
     if backend == "triton" and dtype != torch.float64:
         return importlib.import_module(".layer_gpu", __package__)
-    if backend == "cpu" and device.type == "cpu" and dtype == torch.float32:
+    if backend == "cpu" and device.type == "cpu" and dtype != torch.float64:
         return importlib.import_module(".layer_cpu", __package__)
     return layer_reference
 

@@ -70,11 +70,14 @@ class Attention:
             grouped = own.unflatten(0, (group.segments, -1)).transpose(1, 2)
             grouped = grouped.reshape(group.segments, kv_heads, -1, head_dim)
             mask = None if group.mask is None else group.mask.repeat(heads // kv_heads, 1)
-            with without_cudnn_attention(queries.device):
-                attended = torch.nn.functional.scaled_dot_product_attention(
-                    grouped, group.view(keys), group.view(values), mask
-                )
+            attended = self.attend(grouped, group.view(keys), group.view(values), mask)
             parts.append(attended.unflatten(2, (-1, group.queries)).permute(0, 3, 1, 2, 4).reshape(len(own), -1))
         if padding := tokens - sum(map(len, parts)):
             parts.append(queries.new_zeros((padding, heads * head_dim)))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def attend(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
+    ) -> torch.Tensor:
+        with without_cudnn_attention(queries.device):
+            return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask)

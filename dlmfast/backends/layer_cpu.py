@@ -1,25 +1,58 @@
-"""layer_reference.py's operations in C++, for fp32 on a CPU. Importing this fails where the extension was not built."""
+"""layer_reference.py's operations in C++, on a CPU. Importing this fails where the extension was not built."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from .. import _native
-from . import layer_reference
+from . import attention_reference
 from .cpu import simd_target
-from .int8_reference import Quantized
-from .layer_reference import Attention, int8_linear, linear, quantize
+from .int8_reference import ROTATION, Quantized
+from .layer_reference import is_emulated
 
 __all__ = ["Attention", "add_norm", "int8_linear", "linear", "quantize", "rope", "swiglu"]
+
+
+class Attention(attention_reference.Attention):
+    def attend(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
+    ) -> torch.Tensor:
+        if not is_emulated(queries.dtype):
+            return super().attend(queries, keys, values, mask)
+        return super().attend(queries.float(), keys.float(), values.float(), mask).to(queries.dtype)
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if not is_emulated(weight.dtype):
+        return torch.nn.functional.linear(x, weight, bias)
+    out = x.new_empty((len(x), len(weight)))
+    _call(_native.matmul, x.contiguous(), None, weight.contiguous(), None, bias, out)
+    return out
+
+
+def int8_linear(x: Quantized, weight: Quantized, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    out = x[0].new_empty((len(x[0]), len(weight[0])), dtype=dtype)
+    _call(_native.matmul, x[0].contiguous(), x[1], *weight, bias, out)
+    return out
+
+
+def quantize(x: torch.Tensor) -> Quantized:
+    return _rowwise(_native.quantize, x.shape[1], True, x.contiguous())
 
 
 def add_norm(
     residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float, int8: bool = False
 ) -> torch.Tensor | Quantized:
-    out = torch.empty_like(residual)
-    added = None if update is None else update.numpy()
-    _native.add_norm(residual.numpy(), added, weight.detach().numpy(), eps, out.numpy(), torch.get_num_threads())
-    return quantize(out) if int8 else out
+    """`residual` must be contiguous."""
+    update = None if update is None else update.contiguous()
+    return _rowwise(_native.add_norm, residual.shape[1], int8, residual, update, weight.contiguous(), eps)
+
+
+def swiglu(packed: torch.Tensor, int8: bool = False) -> torch.Tensor | Quantized:
+    return _rowwise(_native.swiglu, packed.shape[1] // 2, int8, packed.contiguous())
 
 
 def rope(
@@ -32,21 +65,30 @@ def rope(
     norms: torch.Tensor | None = None,
     eps: float = 0.0,
 ) -> torch.Tensor:
-    tokens, half = cos.shape
-    if norms is not None or 2 * half < head_dim:
-        return layer_reference.rope(packed, cos, sin, head_dim, cache, slot_mapping, norms, eps)
-    if cache is None or slot_mapping is None:
-        cache, slot_mapping = (
-            packed.new_empty((2, 0, 1, head_dim)),
-            torch.zeros(tokens, dtype=torch.int64, device="cpu"),
-        )
-    queries = packed.new_empty((1, packed.shape[1] // head_dim - 2 * cache.shape[1], tokens, head_dim))
-    inputs = (each.numpy()[None] for each in (packed, cos, sin, slot_mapping))
-    _native.rope(*inputs, queries.numpy(), *cache.numpy()[:, None], torch.get_num_threads())
-    return queries[0].transpose(0, 1)
+    kv_heads = 0 if cache is None else cache.shape[1]
+    queries = packed.new_empty((len(packed), packed.shape[1] // head_dim - 2 * kv_heads, head_dim))
+    _call(_native.rope, packed.contiguous(), cos, sin, norms, eps, queries, cache, slot_mapping)
+    return queries
 
 
-def swiglu(packed: torch.Tensor, int8: bool = False) -> torch.Tensor | Quantized:
-    out = packed.new_empty((len(packed), packed.shape[1] // 2))
-    _native.swiglu(packed.numpy(), out.numpy(), simd_target(), torch.get_num_threads())
-    return quantize(out) if int8 else out
+def _rowwise(kernel: Callable[..., None], width: int, int8: bool, x: torch.Tensor, *arguments: Any) -> Any:
+    """Runs a kernel that writes `width` values for each row of `x`, as floats or quantised."""
+    if int8:
+        out = x.new_empty((len(x), width + -width % ROTATION), dtype=torch.int8)
+        scales = x.new_empty(len(x), dtype=torch.float32)
+    else:
+        out, scales = x.new_empty((len(x), width)), None
+    _call(kernel, x, *arguments, out, scales)
+    return (out, scales) if int8 else out
+
+
+def _call(kernel: Callable[..., None], *arguments: Any) -> None:
+    kernel(*map(_as_numpy, arguments), simd_target(), torch.get_num_threads())
+
+
+def _as_numpy(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.dtype == torch.bfloat16:  # numpy lacks it, so its bits travel as int16
+        return value.view(torch.int16).numpy()
+    return (value.detach() if value.requires_grad else value).numpy()

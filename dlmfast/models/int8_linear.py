@@ -8,10 +8,11 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from ..backends.int8_reference import ROTATION, Quantized, quantize
+from .. import backends
+from ..backends.int8_reference import ROTATION, Quantized
 from .linear import frozen
 
-# Weights quantised at a time, so that the fp32 temporaries stay small.
+# Weights quantised at a time, so that the temporaries stay small.
 PIECE = 1 << 22
 
 
@@ -43,11 +44,14 @@ class Int8Linear(nn.Module):
 
     def write_rows(self, start: int, weight: torch.Tensor) -> None:
         """Replaces the weights of the outputs from `start` on, in place, by these floats quantised."""
+        device = self.weight.device
+        backend = backends.resolve("auto", device).name if device.type in ("cpu", "cuda") else "torch"
+        ops = backends.layer_ops(backend, device, weight.dtype)
         height = max(1, PIECE // weight.shape[1])
         for first in range(0, len(weight), height):
             piece = weight[first : first + height].detach()
             rows = slice(start + first, start + first + len(piece))
-            self.weight[rows], self.scale[rows] = quantize(piece)
+            self.weight[rows], self.scale[rows] = ops.quantize(piece)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Int8Linear:
         # A cast changes the type of the outputs, and must not round the scales.

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..backends.layer_reference import is_emulated
+
 # A oneDNN call costs tens of microseconds more than F.linear, which a smaller weight does not win back.
 PACK_FROM = 1 << 18
 
@@ -72,4 +74,4 @@ def _onednn_takes(dtype: torch.dtype) -> bool:
     x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not (x86 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and not is_emulated(dtype))

@@ -8,6 +8,7 @@
 
 #include "dico.h"
 #include "layer.h"
+#include "matmul.h"
 #include "score.h"
 #include "select.h"
 
@@ -90,34 +91,108 @@ std::vector<float> noise(size_t size, float scale) {
 
 bool close(double actual, double expected) { return std::abs(actual - expected) <= 1e-5 * (1 + std::abs(expected)); }
 
+Input input(const std::vector<float>& values) { return {values.data(), Dtype::fp32}; }
+
 // The last token of each output is checked, since a wrong stride shows most there.
 void test_layer(const std::string& target, int tokens, int half) {
   const int width = 2 * half, last = (tokens - 1) * width;
   const std::vector<float> packed = noise(3 * tokens * width, 100), weight = noise(width, 1);
   std::vector<float> out(tokens * width), residual = noise(out.size(), 1);
-  swiglu(packed.data(), tokens, width, out.data(), target, 2);
+  const Rows rows{tokens, width, out.data(), Dtype::fp32, nullptr};
+  swiglu(input(packed), rows, target, 2);
   for (int i : {0, width - 1}) {
     const double gate = packed[2 * last + i];
     CHECK(close(out[last + i], gate / (1 + std::exp(-gate)) * packed[2 * last + width + i]));
   }
 
   const float before = residual.back();
-  add_norm(residual.data(), packed.data(), weight.data(), 0, tokens, width, out.data(), 2);
+  add_norm(residual.data(), input(packed), input(weight), 0, rows, target, 2);
   double squares = 0;
   for (int i = 0; i < width; i++) squares += std::pow(residual[last + i], 2);
   CHECK(residual.back() == before + packed[out.size() - 1]);
   CHECK(close(out.back(), residual.back() / std::sqrt(squares / width) * weight.back()));
 
-  // A quarter turn, into the columns in reverse.
+  // A quarter turn, into the slots in reverse.
   const std::vector<float> cos(tokens * half, 0), sin(tokens * half, 1);
-  std::vector<float> keys(out.size()), values(out.size());
-  std::vector<int64_t> columns(tokens);
-  for (int token = 0; token < tokens; token++) columns[token] = tokens - 1 - token;
-  rope({1, tokens, 1, 1, half, tokens, packed.data(), cos.data(), sin.data(), columns.data(), out.data(), keys.data(),
-        values.data()},
-       2);
-  CHECK(out[last] == -packed[3 * last + half] && keys[half] == packed[3 * last + width] &&
-        values[width - 1] == packed.back());
+  std::vector<float> cache(2 * out.size());
+  std::vector<int64_t> slots(tokens);
+  for (int token = 0; token < tokens; token++) slots[token] = tokens - 1 - token;
+  RopeJob job{};
+  job.tokens = tokens, job.query_heads = job.kv_heads = 1, job.head_dim = width, job.half = half;
+  job.packed = input(packed), job.cos = input(cos), job.sin = input(sin), job.slot_mapping = slots.data();
+  job.queries = out.data(), job.cache = cache.data();
+  job.cache_strides[0] = 4 * tokens * width, job.cache_strides[2] = 4 * width;
+  rope(job, target, 2);
+  CHECK(out[last] == -packed[3 * last + half] && cache[half] == packed[3 * last + width] &&
+        cache[out.size() + width - 1] == packed.back());
+}
+
+// Eighths, whose sums are exact in any order.
+std::vector<float> eighths(size_t size) {
+  std::vector<float> values(size);
+  for (float& value : values) value = (static_cast<int>(rng() % 17) - 8) / 8.0f;
+  return values;
+}
+
+void test_quantize(const std::string& target, Dtype dtype, int width) {
+  const int padded = round_up(width, kRotation);
+  std::vector<float> x = eighths(2 * width), rotated(padded), scales(2);
+  x[0] = 9, x.back() = NAN;
+  float peak = 0;
+  for (int i = 0; i < padded; i++) {
+    for (int j = i / 64 * 64; j < std::min(width, i / 64 * 64 + 64); j++)
+      rotated[i] += (__builtin_parity(i & j & 63) ? -x[j] : x[j]) / 8;
+    peak = std::max(peak, std::abs(rotated[i]));
+  }
+  std::vector<int8_t> values(2 * padded), expected(2 * padded);
+  for (int i = 0; i < padded; i++) expected[i] = static_cast<int8_t>(std::nearbyint(rotated[i] * (127 / peak)));
+  quantize({encode(x, dtype).data(), dtype}, {2, width, values.data(), dtype, scales.data()}, target, 2);
+  CHECK(values == expected && scales[0] == peak / 127 && std::isnan(scales[1]));
+}
+
+void test_int8_product(const std::string& target, int tokens, int outputs, int depth) {
+  std::vector<int8_t> x(tokens * depth), weight(outputs * depth);
+  for (std::vector<int8_t>* values : {&x, &weight}) {
+    for (int8_t& value : *values) value = static_cast<int8_t>(rng() % 255 - 127);
+    std::fill_n(values->end() - depth, depth, -127);
+    std::fill_n(values->begin(), depth, 127);
+  }
+  const std::vector<float> x_scales = noise(tokens, 1), weight_scales = noise(outputs, 1);
+  std::vector<float> out(tokens * outputs), expected;
+  for (int token = 0; token < tokens; token++)
+    for (int output = 0; output < outputs; output++) {
+      int sum = 0;
+      for (int i = 0; i < depth; i++) sum += x[token * depth + i] * weight[output * depth + i];
+      expected.push_back(static_cast<float>(sum) * x_scales[token] * weight_scales[output]);
+    }
+  matmul({tokens,
+          outputs,
+          depth,
+          x.data(),
+          weight.data(),
+          x_scales.data(),
+          weight_scales.data(),
+          {},
+          out.data(),
+          Dtype::fp32},
+         target, 2);
+  CHECK(out == expected);
+}
+
+// Each output copies one input and adds its bias, which 16 bits hold exactly.
+void test_16_bit_product(const std::string& target, Dtype dtype, int tokens, int outputs, int depth) {
+  const std::vector<float> x = eighths(tokens * depth), bias = eighths(outputs);
+  std::vector<float> weight(outputs * depth), expected;
+  const auto source = [&](int output) { return depth - 1 - output * 37 % depth; };
+  for (int output = 0; output < outputs; output++) weight[output * depth + source(output)] = 1;
+  for (int token = 0; token < tokens; token++)
+    for (int output = 0; output < outputs; output++)
+      expected.push_back(x[token * depth + source(output)] + bias[output]);
+  std::vector<char> out(2 * tokens * outputs);
+  matmul({tokens, outputs, depth, encode(x, dtype).data(), encode(weight, dtype).data(), nullptr, nullptr, input(bias),
+          out.data(), dtype},
+         target, 2);
+  CHECK(out == encode(expected, dtype));
 }
 
 // Scores as `score` gives them, or with `wild`, any bits at all.
@@ -154,8 +229,17 @@ int main() {
     for (Dtype dtype : {Dtype::fp32, Dtype::fp16, Dtype::bf16})
       for (int vocab : {1, 2, 3, 15, 63, 64, 65, 2047, 2048, 2049, 4100, 126464}) test_score(target, dtype, vocab);
 
-  for (const std::string& target : simd_targets())
+  for (const std::string& target : simd_targets()) {
+    std::printf("target %s\n", target.c_str());
     for (int half : {1, 7, 8, 33, 384}) test_layer(target, half % 2 ? 3 : 100, half);
+    for (Dtype dtype : {Dtype::fp32, Dtype::fp16, Dtype::bf16})
+      for (int width : {1, 63, 64, 216}) test_quantize(target, dtype, width);
+    const int shapes[][3] = {{1, 1, 64}, {3, 200, 576}, {33, 97, 1088}, {17, 13, 12288}, {300, 25, 2112}};
+    for (const auto& [tokens, outputs, depth] : shapes) {
+      test_int8_product(target, tokens, outputs, depth);
+      for (Dtype dtype : {Dtype::fp16, Dtype::bf16}) test_16_bit_product(target, dtype, tokens, outputs, depth - 3);
+    }
+  }
 
   for (int trial = 0; trial < 2000; trial++) {
     const bool wild = trial % 2;

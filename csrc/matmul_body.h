@@ -1,0 +1,189 @@
+// The loops of matmul.cpp, compiled once per target, for each kind of product in matmul_products.h.
+//
+// Each lane of a vector is one token, and each word of a weight is broadcast to all lanes. So only the activations,
+// which are small, have to be transposed.
+
+// 16-bit floats, widened: a word is one fp32 value.
+template <Dtype dtype>
+struct FloatProduct {
+  static constexpr int kValues = 1;
+  static constexpr uint32_t kOffset = 0;
+  TARGET static Bits words(const char* from) { return (Bits)read<dtype>(from, 0); }
+  TARGET static Bits add(Bits sums, Bits weights, Bits x) { return (Bits)((Floats)sums + (Floats)weights * (Floats)x); }
+};
+
+// The bytes of the operands in memory that become one word.
+template <class Product>
+constexpr int kWordBytes = Product::kValues == 1 ? 2 : Product::kValues;
+
+// A tile's sums stay in registers: those of kRows outputs for two vectors of tokens.
+constexpr int kRows = kRegisters == 32 ? 12 : 6;
+static_assert(kBlockOutputs % kRows == 0 && kBlockOutputs % kLanes == 0, "a block must hold whole tiles and vectors");
+
+// The words of kRows outputs that one pass over the tokens uses, ready to multiply and in the L1 cache.
+struct Panel {
+  alignas(64) uint32_t words[kRows][kPanelWords];
+  int length;
+};
+
+constexpr int zip_low(int lane) { return lane / 2 + lane % 2 * kLanes; }
+constexpr int zip_high(int lane) { return zip_low(lane) + kLanes / 2; }
+
+TARGET inline void transpose(Bits (&square)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Bits zipped[kLanes];
+    for (int i = 0; i < kLanes / 2; i++) {
+      zipped[2 * i] = shuffle<zip_low>(square[i], square[i + kLanes / 2]);
+      zipped[2 * i + 1] = shuffle<zip_high>(square[i], square[i + kLanes / 2]);
+    }
+    for (int i = 0; i < kLanes; i++) square[i] = zipped[i];
+  }
+}
+
+// The vector of words that starts at `word`, in a row of `bytes`. Past the row's end they are 0.
+template <class Product>
+TARGET inline Bits words_at(const char* row, int64_t word, int64_t bytes) {
+  const int64_t at = word * kWordBytes<Product>;
+  if (at + kLanes * kWordBytes<Product> <= bytes) return Product::words(row + at);
+  char tail[sizeof(Bits)] = {};
+  if (at < bytes) std::memcpy(tail, row + at, bytes - at);
+  return Product::words(tail);
+}
+
+// Transposes one group of kLanes tokens into the plan's `packed`. After its words comes the start of its sums.
+template <class Product>
+TARGET void pack_group(const MatmulJob& job, const Plan& plan, int64_t group) {
+  Bits *to = reinterpret_cast<Bits*>(plan.packed) + group * (plan.words + 1), offsets = {};
+  for (int64_t word = 0; word < plan.words; word += kLanes) {
+    Bits square[kLanes];
+    for (int lane = 0; lane < kLanes; lane++) {
+      const int64_t token = std::min(group * kLanes + lane, job.tokens - 1);
+      square[lane] = words_at<Product>(static_cast<const char*>(job.x) + token * plan.row_bytes, word, plan.row_bytes);
+    }
+    transpose(square);
+    for (int i = 0; i < kLanes; i++) {
+      to[word + i] = square[i];
+      if (Product::kOffset) offsets = Product::add(offsets, Bits{} + Product::kOffset, square[i]);
+    }
+  }
+  to[plan.words] = -offsets;
+}
+
+template <class Product>
+TARGET inline void fill_panel(const MatmulJob& job, const Plan& plan, int64_t output, int64_t word, Panel& panel) {
+  const int length = panel.length = static_cast<int>(std::min<int64_t>(kPanelWords, plan.words - word));
+  const int64_t bytes = plan.row_bytes;
+  const bool whole = (word + kPanelWords) * kWordBytes<Product> <= bytes;
+  for (int row = 0; row < kRows; row++) {
+    const char* from = static_cast<const char*>(job.weight) + std::min(output + row, job.outputs - 1) * bytes;
+    Bits* to = reinterpret_cast<Bits*>(panel.words[row]);
+    if (whole) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kPanelWords; i += kLanes)
+        to[i / kLanes] = Product::words(from + (word + i) * kWordBytes<Product>) ^ Product::kOffset;
+    } else {
+      for (int i = 0; i < length; i += kLanes)
+        to[i / kLanes] = words_at<Product>(from, word + i, bytes) ^ Product::kOffset;
+    }
+  }
+}
+
+// Adds the panel's products with kGroups groups of tokens to `sums` [groups, kBlockOutputs]. Meanwhile it prefetches
+// the panel at `ahead`, a line at a time, so that reading the weights overlaps with the arithmetic.
+template <class Product, int kGroups>
+TARGET inline void multiply_tile(const Plan& plan, const Panel& panel, const Bits* x, Bits* sums, uintptr_t ahead) {
+  Bits tile[kGroups][kRows];
+  for (int g = 0; g < kGroups; g++)
+#pragma GCC unroll 12
+    for (int row = 0; row < kRows; row++) tile[g][row] = sums[g * kBlockOutputs + row];
+  const int64_t x_stride = plan.words + 1, row_bytes = plan.row_bytes;
+  constexpr int kLineWords = 64 / kWordBytes<Product>;
+  for (int line = 0; line < panel.length; line += kLineWords, ahead += 64) {
+    uintptr_t next = ahead;
+#pragma GCC unroll 1
+    for (int i = line; i < line + kLineWords; i++) {
+      if (i - line < kRows) __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+      next += row_bytes;
+      Bits tokens[kGroups];
+      for (int g = 0; g < kGroups; g++) tokens[g] = x[g * x_stride + i];
+#pragma GCC unroll 12
+      for (int row = 0; row < kRows; row++)
+        for (int g = 0; g < kGroups; g++)
+          tile[g][row] = Product::add(tile[g][row], Bits{} + panel.words[row][i], tokens[g]);
+    }
+  }
+  for (int g = 0; g < kGroups; g++)
+#pragma GCC unroll 12
+    for (int row = 0; row < kRows; row++) sums[g * kBlockOutputs + row] = tile[g][row];
+}
+
+// Scales one group's sums for a block of outputs, adds the bias, and writes them by token.
+TARGET void write_group(const MatmulJob& job, const Bits* sums, int64_t first_token, int64_t first, int64_t end) {
+  for (int64_t output = first; output < end; output += kLanes) {
+    Bits square[kLanes];
+    for (int i = 0; i < kLanes; i++) square[i] = sums[output - first + i];
+    transpose(square);
+    const Floats scales = job.x_scales ? read({job.weight_scales, Dtype::fp32}, output, end) : Floats{};
+    const Floats bias = job.bias.data ? read(job.bias, output, end) : Floats{};
+    for (int64_t token = first_token; token < std::min(first_token + kLanes, job.tokens); token++) {
+      const Bits sum = square[token - first_token];
+      Floats v = (Floats)sum;
+      if (job.x_scales) v = unfused(__builtin_convertvector((Ints)sum, Floats) * job.x_scales[token] * scales);
+      write(job.out, job.dtype, token * job.outputs + output, token * job.outputs + end, v + bias);
+    }
+  }
+}
+
+// The address of the panel that multiply_block takes after this one, or that the next block starts with. It is an
+// integer, because it may lie past the weight, which a prefetch tolerates and a pointer does not.
+template <class Product>
+TARGET inline uintptr_t next_panel(const MatmulJob& job, const Plan& plan, int64_t first, int64_t start, int64_t output,
+                                   int64_t word) {
+  const int64_t stop = std::min(start + plan.span, plan.words);
+  if (word + kPanelWords < stop) {
+    word += kPanelWords;
+  } else if (output + kRows < first + kBlockOutputs) {
+    word = start, output += kRows;
+  } else if (stop < plan.words) {
+    word = stop, output = first;
+  } else {
+    word = 0, output += kRows;
+  }
+  return reinterpret_cast<uintptr_t>(job.weight) + output * plan.row_bytes + word * kWordBytes<Product>;
+}
+
+// The whole product for some groups of tokens, and the block of outputs that starts at `first`.
+template <class Product>
+TARGET void multiply_block(const MatmulJob& job, const Plan& plan, int64_t first_group, int64_t groups, int64_t first,
+                           float* scratch) {
+  const int64_t end = std::min(first + kBlockOutputs, job.outputs), x_stride = plan.words + 1;
+  const Bits* x = reinterpret_cast<const Bits*>(plan.packed) + first_group * x_stride;
+  Bits* sums = reinterpret_cast<Bits*>(scratch);
+  for (int64_t g = 0; g < groups; g++)
+    for (int i = 0; i < kBlockOutputs; i++) sums[g * kBlockOutputs + i] = x[g * x_stride + plan.words];
+
+  Panel panel;
+  for (int64_t start = 0; start < plan.words; start += plan.span) {
+    const int64_t stop = std::min(start + plan.span, plan.words);
+    for (int64_t output = first; output < end; output += kRows)
+      for (int64_t word = start; word < stop; word += kPanelWords) {
+        fill_panel<Product>(job, plan, output, word, panel);
+        const uintptr_t ahead = next_panel<Product>(job, plan, first, start, output, word);
+        for (int64_t g = 0; g < groups; g += 2) {
+          const auto multiply = g + 1 < groups ? multiply_tile<Product, 2> : multiply_tile<Product, 1>;
+          multiply(plan, panel, x + g * x_stride + word, sums + g * kBlockOutputs + output - first, ahead);
+        }
+      }
+  }
+  for (int64_t g = 0; g < groups; g++)
+    write_group(job, sums + g * kBlockOutputs, (first_group + g) * kLanes, first, end);
+}
+
+template <class Product>
+constexpr Loops kLoops = {kLanes, kWordBytes<Product>, pack_group<Product>, multiply_block<Product>};
+
+const Loops& loops_for(const MatmulJob& job, bool dot_product) {
+  if (job.x_scales) return dot_product ? kLoops<DotProduct> : kLoops<Widening>;
+  return job.dtype == Dtype::fp16 ? kLoops<FloatProduct<Dtype::fp16>> : kLoops<FloatProduct<Dtype::bf16>>;
+}
