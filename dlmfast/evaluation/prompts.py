@@ -28,7 +28,7 @@ class Prompter:
                 f"the paper's {task.name} protocol has a system message; name a text file that holds it with "
                 f"--system-file (the authors' is in {self.paper.source})"
             )
-        self.stops = self.paper.stops if self.paper else ("\nQuestion:",) if self.count else ()
+        self.stops = self._stops()
         self._rng, self._drawn = random.Random(SHOT_SEED), 0
 
     def prompt(self, index: int, question: Question) -> str:
@@ -36,14 +36,27 @@ class Prompter:
         if self.paper:
             worked = [task.paper_prompt(shot) + self.paper.gap + shot.solution for shot in shots]
             return "\n\n".join([*worked, task.paper_prompt(question)])
+        if task.template:
+            gap = "" if task.template.text[-1].isspace() else " " if task.template.text.endswith(":") else "\n"
+            worked = [task.fill_template(shot) + gap + shot.solution for shot in shots]
+            return "\n\n".join([*worked, task.fill_template(question)])
         if not shots:
             return task.instruction + task.body(question)
         worked = [f"Question:\n{task.body(shot)}\nAnswer:\n{shot.solution}\n\n" for shot in shots]
         return f"{task.instruction}{''.join(worked)}Question:\n{task.body(question)}\nAnswer:\n"
 
     def digest(self) -> str:
-        content = [self.task.instruction, self.system, [vars(shot) for shot in self.pool]]
+        """A hash of all that goes into a prompt besides the question."""
+        wording = self.task.template.text if self.task.template else self.task.instruction
+        content = [wording, self.system, [vars(shot) for shot in self.pool]]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+    def _stops(self) -> tuple[str, ...]:
+        """After shots a model may go on to a question of its own, which begins as the shots do."""
+        if self.paper:
+            return self.paper.stops
+        opening = self.task.template.opening if self.task.template else "Question:"
+        return (f"\n{opening}",) if self.count and opening else ()
 
     def _shots(self, index: int) -> list[Question]:
         if not (self.count and self.task.random_shots):

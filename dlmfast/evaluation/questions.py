@@ -10,6 +10,7 @@ import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
 
+from ..utils.limits import MAX_QUESTIONS
 from .tables import read_records
 from .tasks.base import Question, Task
 
@@ -17,7 +18,7 @@ GENERATED = 500  # puzzles, when no limit is given
 
 
 class Questions:
-    """Indexed by data row. They wait in a temporary file, so that a large set costs no memory."""
+    """The questions by data row. They are kept in a temporary file, so that a large set costs little memory."""
 
     def __init__(self, questions: Iterable[Question], source: str) -> None:
         self.source = source
@@ -26,6 +27,8 @@ class Questions:
         self.rows_by_id: dict[int, int] = {}
         try:
             for index, question in enumerate(questions):
+                if index == MAX_QUESTIONS:
+                    raise ValueError(f"{source} has more rows than the limit of {MAX_QUESTIONS:,}")
                 self.offsets.append(self.file.tell())
                 self.file.write(json.dumps(vars(question)).encode() + b"\n")
                 if question.details.get("id") is not None:
@@ -41,7 +44,7 @@ class Questions:
         return Question(**json.loads(self._line(index)))
 
     def digest(self, indices: Iterable[int]) -> str:
-        """Of the content as it was read, so that it is the same in every file format."""
+        """A hash of these questions as they were read, so it is the same in every file format."""
         digest = hashlib.sha256()
         for index in indices:
             digest.update(self._line(index))
@@ -60,6 +63,8 @@ def load_questions(task: Task, data: str | os.PathLike[str] | None, seed: int, c
     if data is not None:
         return Questions(read_questions(task, data), str(data))
     if task.generates:
+        if task.template and task.template.columns:
+            raise ValueError(f"the template's {{{task.template.columns[0]}}} names a column, so it needs --data")
         return Questions(generate(task, f"question {seed}", count or GENERATED), f"generated with seed {seed}")
     if task.hub is None:
         raise ValueError(f"the task {task.name} needs --data: a file with a question and an answer in each row")
@@ -68,7 +73,7 @@ def load_questions(task: Task, data: str | os.PathLike[str] | None, seed: int, c
 
 
 def read_questions(task: Task, path: str | os.PathLike[str]) -> Iterator[Question]:
-    return map(task.read, read_records(path, task.columns))
+    return task.read_all(read_records(path, task.columns))
 
 
 def generate(task: Task, stream: str, count: int) -> Iterator[Question]:

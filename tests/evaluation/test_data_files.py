@@ -13,9 +13,10 @@ import pytest
 from evaluation_support import ROWS, write_rows
 
 from dlmfast.evaluation.questions import read_questions
-from dlmfast.evaluation.tables import ROW_LIMIT, Columns, read_records
+from dlmfast.evaluation.tables import Columns, read_records
 from dlmfast.evaluation.tasks import TASKS
 from dlmfast.evaluation.tasks.base import Grading
+from dlmfast.utils.limits import MAX_TEXT_LENGTH
 
 
 def questions(task, path):
@@ -94,9 +95,9 @@ REFUSED = [
     ("qa", "a.jsonl", GOOD + '{"question": ["Two?"], "answer": 2}', "line 2: question must be text"),
     ("qa", "a.jsonl", GOOD + '{"question": "\\ud83d", "answer": 2}', "line 2: question holds half"),
     ("qa", "a.jsonl", GOOD + "[1, 2]", "line 2: a row must be a JSON object"),
-    ("qa", "a.jsonl", GOOD + "[" * 100_000, "line 2: not valid JSON"),
-    ("qa", "a.jsonl", GOOD + GOOD.replace("One", "x" * ROW_LIMIT), "line 2: the row is longer than .* 1,000,000"),
-    ("qa", "a.jsonl", GOOD.replace("One", "x" * ROW_LIMIT), "line 1: the row is longer"),
+    ("qa", "a.jsonl", GOOD + "[" * 100_000, "line 2 is nested deeper than the limit"),
+    ("qa", "a.jsonl", GOOD + GOOD.replace("One", "x" * MAX_TEXT_LENGTH), "line 2: the row is longer than .* 1,000,000"),
+    ("qa", "a.jsonl", GOOD.replace("One", "x" * MAX_TEXT_LENGTH), "line 1: the row is longer"),
     ("qa", "a.json", f'{{"train": [{GOOD}], "test": [{GOOD}]}}', r"several tables \(train, test\)"),
     ("qa", "a.jsonl", "\n \n", "has no rows"),
     ("qa", "a.csv", "question,answer\n", "has no rows"),

@@ -14,7 +14,8 @@ from dlmfast.evaluation.graders import GraderError, answers
 from dlmfast.evaluation.graders.sandbox import Sandbox
 from dlmfast.evaluation.tables import Record
 from dlmfast.evaluation.tasks import TASKS, sudoku
-from dlmfast.evaluation.tasks.base import Grading, cut
+from dlmfast.evaluation.tasks.base import Grading
+from dlmfast.utils.text import before_stop
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
@@ -30,7 +31,7 @@ def judge():
         row = ROWS[name][row] if isinstance(row, int) else row
         cells = list(row.values())
         question = task.read(Record("row", {key: cells[at] for key, at in task.columns.find(row, "row").items()}))
-        return task.judge(question, cut(text, task.paper.stops) if task.as_paper else text)
+        return task.judge(question, before_stop(text, task.paper.stops) if task.as_paper else text)
 
     yield judge
     for task in tasks.values():
@@ -63,7 +64,7 @@ CASES = [
     ("math500", 2, "\\boxed{{(2, 1)}}", True, False),
     ("math500", 2, "\\boxed{(1,2)}", False, False),
     ("math500", 3, "\\boxed{11_7}", False, True),
-    ("humaneval", 0, "    return math.sqrt(x)\n\nprint(root(", False, True),
+    ("humaneval", 0, "    return math.sqrt(x)\n\nprint(root(", True, True),
     ("humaneval", 0, "    return math.sqrt(x)\n```\nThat is all.", True, False),
     ("humaneval", 0, f"Here it is:\n```python\n{ROOT}```\nUse it so:\n```\n>>> root(4)\n```", True, False),
     ("humaneval", 0, f"```python\n{ROOT}\nif __name__ == '__main__':\n    input()", True, False),
@@ -244,3 +245,28 @@ def test_code_runs_only_after_each_explicit_choice(capsys, tmp_path, monkeypatch
     assert "does not work here (bwrap: no user namespaces)" in refusal(capsys, *command, "--run-code")
     result = cli(capsys, *command, "--run-code", "--no-sandbox")
     assert json.loads(result.out)["correct"] and "sandbox=rlimits" in result.err
+
+
+def fake_bwrap(folder, monkeypatch, script):
+    (folder / "bwrap").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder))
+
+
+@needs_bubblewrap
+def test_a_bubblewrap_without_size_still_isolates(tmp_path, monkeypatch):
+    refuse = "echo 'bwrap: Unknown option --size' >&2; exit 1"
+    script = f'for each; do if [ "$each" = --size ]; then {refuse}; fi; done\nexec {shutil.which("bwrap")} "$@"'
+    fake_bwrap(tmp_path, monkeypatch, script)
+    sandbox = Sandbox(True, 5)
+    assert sandbox.run(["open('notes', 'w').write('x')"]) is None
+    assert sandbox.run([f"open({str(tmp_path / 'bwrap')!r})"]).startswith("FileNotFoundError")
+
+
+@pytest.mark.parametrize(
+    "denial", ["setting up uid map: Permission denied", "loopback: Failed RTM_NEWADDR: Operation not permitted"]
+)
+def test_apparmor_is_named_before_the_last_resort(denial, tmp_path, monkeypatch):
+    fake_bwrap(tmp_path, monkeypatch, f"echo 'bwrap: {denial}' >&2; exit 1")
+    with pytest.raises(OSError, match="AppArmor profile.*last resort, --no-sandbox"):
+        Sandbox(True, 5)

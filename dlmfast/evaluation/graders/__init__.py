@@ -1,4 +1,4 @@
-"""What decides whether an answer is right: the number reader, math-verify's worker and the sandbox."""
+"""What decides whether an answer is right: the readers of a model's text, math-verify's worker and the sandbox."""
 
 from __future__ import annotations
 
@@ -9,3 +9,6 @@ class GraderError(Exception):
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
         self.kind = kind
+
+    def as_dict(self) -> dict[str, str]:
+        return {"kind": self.kind, "message": str(self)}

@@ -22,10 +22,10 @@ def extract(text: str) -> str | None:
     return next((str(each) for each in reversed(_parse(text))), None)
 
 
-def verify(gold: str, text: str) -> bool:
+def verify(gold: str, text: str, places: int = 6) -> bool:
     import math_verify
 
-    return bool(math_verify.verify(_parse(gold), _parse(text), timeout_seconds=None))
+    return bool(math_verify.verify(_parse(gold), _parse(text), float_rounding=places, timeout_seconds=None))
 
 
 def cancels(first: str, second: str) -> bool:

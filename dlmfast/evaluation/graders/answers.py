@@ -1,89 +1,102 @@
-"""Finds the final answer in a model's text, and gives equal numbers one spelling."""
+"""Reads the number that a model's text gives as its answer."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from decimal import Context, Decimal, Inexact
-from fractions import Fraction
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-# A minus sign after a digit or a bracket is a subtraction or a range.
-_NUMBER = re.compile(
-    rf"(?P<minus>(?<![\w)])-)?(?<!\d)(?P<top>{_DIGITS})(?:[eE](?P<power>[-+]?\d{{1,3}})\b|/(?P<bottom>\d+)(?!\.\d))?",
-    re.ASCII,
-)
-# Python refuses to print an integer of more than 4,300 digits.
-_LONGEST = 2000
+from .arithmetic import NUMBER, calculate, find_numbers, plain_math
+from .markup import CORRECTION, Mark, marks, sentences
 
-
-def boxes(text: str) -> list[str]:
-    """The content of each \\boxed{...} that is closed and not empty."""
-    found = []
-    opened: list[int] = []  # for each open brace, where its box begins; 0 if it is none
-    for mark in re.finditer(r"\\(?:boxed|fbox)\s*\{|\\[\\{}]|[{}]", text):
-        if mark[0] == "}" and opened:
-            start = opened.pop()
-            if start and (content := text[start : mark.start()].strip()):
-                found.append(content)
-        elif mark[0].endswith("{") and mark[0] != "\\{":
-            opened.append(mark.end() if len(mark[0]) > 1 else 0)
-    return found
-
-
-def tagged(text: str) -> str | None:
-    """What the last <answer> tag holds. An answer that ran out of room may lack the closing tag."""
-    parts = [part.partition("</answer>")[0].strip() for part in text.split("<answer>")[1:]]
-    return next(filter(None, reversed(parts)), None)
-
-
-def marked(text: str) -> Iterator[str]:
-    """The spans that the text marks as its answer, the plainest mark first."""
-    yield from boxes(text)[-1:]
-    # The first one: a base model goes on to questions of its own. "#### 1. Step" is a Markdown heading.
-    if found := re.search(r"####[ \t]*(?!\d+[.)] +\S)([-$\d][^\n]*)", text):
-        yield found[1]
-    if (inside := tagged(text)) is not None:
-        yield inside
-    yield from re.findall(r"(?i)\banswer(?: is\b[*:]*|\**:\**)\s*([^\n]+)", text)[-1:]
+_LEAD_IN = re.compile(r"(?i)^(?:[\s,:`\"'_]|(?:about|approximately|exactly|therefore|thus|clearly|simply)\b)+")
+# Digits, signs and LaTeX commands, up to the first word. A lone letter directly after a digit is a variable.
+_FORMULA = re.compile(r"(?:\d[eE][-+]?\d|(?<=\d)[iknxyz]\b|\\[A-Za-z]+|or(?= \d)|[^A-Za-z!])*")
+_EXPLANATION = re.compile(r"(?im)^\W{0,4}(?:explanation|reason(?:ing)?|check|note|verification)\b")
+_REASON = re.compile(r"(?i)\b(?:because|since)\b|(?<=[\w.]) \((?=[^()]*\)\W*$)")
+_RESULT = re.compile(r"(?i)\b(?:is|are|be|makes?|gives?|gets?|equals?|leaves?|earns?|costs?|so|total|totals)\b")
+_CONCLUSION = re.compile(r"(?i)\W*(?:so|therefore|thus|hence|then|finally|in total)\b")
+_WORKING = re.compile(r"(?i)=|\b(?:so|therefore|thus|hence|then|first|total|but|not|or|maybe|than)\b|n't")
 
 
 def final_number(text: str) -> str | None:
-    """The number in the marked answer, or else the text's last."""
-    for span in marked(text):
-        if found := numbers(span.rpartition("=")[2]):
-            # A span that opens with words is a sentence, whose result comes last.
-            sentence = re.match(r"\s*[A-Za-z]+[\s,']", span) and "=" not in span
-            return found[-1] if sentence else found[0]
-    return next(reversed(numbers(text)), None)
+    """The value of the marked answer, or else the text's last number.
+
+    A marked formula that has no exact value, such as `2\\pi`, is returned as text, and so equals no number.
+    """
+    return marked_number(text) or next(reversed(find_numbers(plain_math(text))), None)
 
 
-def numbers(text: str) -> list[str]:
-    """Each number, spelled so that equal values are equal strings. No digit is rounded."""
-    return [number for found in _NUMBER.finditer(_plain(text)) if (number := _spell(found)) is not None]
+def marked_number(text: str) -> str | None:
+    return next(filter(None, map(_read_mark, marks(text))), None)
 
 
-def as_number(text: str) -> str | None:
-    """The same for a text that is one number and nothing else."""
-    found = _NUMBER.fullmatch(_plain(text).strip().removeprefix("+"))
-    return _spell(found) if found else None
-
-
-def _plain(text: str) -> str:
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text.replace("\N{MINUS SIGN}", "-"))
-    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u00a0\u202f\u2009])(?=\d{3})", ",", text)
-    # The exponent of a unit, as in cm^2, is no answer.
-    return re.sub(r"\\?[$€£]|(?<=[a-z}])\^\{?\d\}?", "", text)
-
-
-def _spell(found: re.Match[str]) -> str | None:
-    if len(found[0]) > _LONGEST or (found["bottom"] and not int(found["bottom"])):
+def opening_number(text: str, question: str) -> str | None:
+    """The first number that is not the question's, in a reply that states its answer first and then adds remarks."""
+    head = _REASON.split(_EXPLANATION.split(plain_math(text), maxsplit=1)[0], maxsplit=1)[0]
+    if _WORKING.search(head) or CORRECTION.search(text):
         return None
-    value = Fraction(found["top"].replace(",", "")) * Fraction(10) ** int(found["power"] or 0)
-    value /= int(found["bottom"] or 1) * (-1 if found["minus"] else 1)
-    if value.denominator == 1:
-        return str(value)
-    try:
-        return f"{Context(prec=_LONGEST, traps=[Inexact]).divide(Decimal(value.numerator), value.denominator):f}"
-    except Inexact:
-        return str(value)
+    given = set(find_numbers(plain_math(question)))
+    return next((number for number in find_numbers(head) if number not in given), None)
+
+
+def _read_mark(mark: Mark) -> str | None:
+    text = _EXPLANATION.split(plain_math(mark.text), maxsplit=1)[0]
+    if re.search(r"(?m)^[ \t]*2[.)] ", text):  # the numbers of a list's items are no answers
+        text = re.sub(r"(?m)^[ \t]*\d{1,2}[.)] ", "", text)
+    every = sentences(text)
+    numbered = [sentence for sentence in every if find_numbers(sentence)]
+    if not numbered:
+        return None
+    if mark.kind == "box" and re.search(r"\d!", text):  # a factorial, where a sentence would have an exclamation
+        return text
+    first = numbered[0]
+    later = every[every.index(first) + 1 :]
+    if len(numbered) > 1 and _opens_working(mark, first, later):
+        return find_numbers(numbered[-1])[-1]
+    return _read_sentence(first)
+
+
+def _opens_working(mark: Mark, first: str, later: list[str]) -> bool:
+    """Whether a mark's first sentence is a step on the way, as in "Answer: 16 - 7 = 9 eggs. So she makes 18."."""
+    if any(map(CORRECTION.search, later)):
+        return True
+    first = _LEAD_IN.sub("", first.replace("**", ""))
+    number = NUMBER.match(first)
+    rest = first[number.end() :] if number else first
+    if number and not re.search(r"\w", rest):
+        return False
+    if any(map(_CONCLUSION.match, later)):
+        return True
+    if mark.final and not mark.is_explicit:
+        return False
+    if mark.kind == "statement":
+        return "=" in first or not (number or first.startswith("that "))
+    # After "Answer:" a number may have a unit, but a longer sentence is the start of a solution.
+    return not (number and re.fullmatch(r"[ ]*[^\W\d]+(?: [^\W\d]+)??(?: (?:per|a|each|in) \w+)?\W*", rest))
+
+
+def _read_sentence(sentence: str) -> str | None:
+    if find_numbers(claim := _REASON.split(sentence, maxsplit=1)[0]):
+        sentence = claim
+    if len(bold := re.findall(r"(?<![\w)])\*\*([^*]*\d[^*]*)\*\*", sentence)) == 1:
+        sentence = bold[0]
+    sentence = re.sub(r"(?<![\d)])\*\*|\*\*(?![\d(])", "", sentence)
+    sides = [side for side in sentence.split("=") if find_numbers(side)]
+    if not sides:
+        return None
+    result = _LEAD_IN.sub("", sides[-1])
+    formula = _FORMULA.match(result)[0]  # type: ignore[index]  # it matches the empty string too
+    words = result[len(formula) :]
+    # A sentence that opens with words, or that goes on to a result, has its answer last.
+    if not find_numbers(formula) or find_numbers("".join(_RESULT.split(words, maxsplit=1)[1:])):
+        return find_numbers(result)[-1]
+    formula = re.sub(r"(?<=\d) (?=\d{3}\b)", "", formula).strip("[]<> ")
+    if "\\" not in formula:
+        formula = re.sub(r"(?<=[\d)}])[^\w)}]+$", "", formula)
+    value = calculate(formula)
+    if (
+        value is None
+        and len(numbers := find_numbers(formula)) == 1
+        and not re.search(r"[A-Za-z^\u03c0\u221a]", formula)
+    ):
+        return numbers[0]
+    return value or formula

@@ -23,27 +23,42 @@ FOLDER_SIZE = 64 << 20
 PROCESSES = 64
 
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
-_UNISOLATED = "or pass --no-sandbox to run it under resource limits alone, with your files and network in its reach"
+_LAST_RESORT = "As a last resort, --no-sandbox runs the code with your files and network in its reach"
+_APPARMOR_SETTING = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+# AppArmor lets bwrap create its namespaces, and then denies the first thing that it does in them.
+_APPARMOR_DENIALS = ("setting up uid map: Permission denied", "Failed RTM_NEWADDR", "Failed RTM_NEWLINK")
 
 
 class Sandbox:
-    """Building one proves that it works here."""
+    """The constructor runs an empty program, so a sandbox that cannot work here fails before any model loads."""
 
     def __init__(self, isolate: bool, seconds: float) -> None:
         if os.name != "posix":
             raise ValueError("model-written code can be run on Linux and other POSIX systems only")
         self.seconds, self.level = seconds, "bubblewrap" if isolate else "rlimits"
-        self.prefix = _bubblewrap() if isolate else []
         self.harness = Path(__file__).with_name("_harness.py").read_text(encoding="utf-8")
+        self.prefix: list[str] = []
+        if not isolate:
+            self.run([""])
+        elif (program := shutil.which("bwrap")) is None:
+            raise OSError(
+                "model-written code runs under bubblewrap, and bwrap is not on the PATH: install it (apt install "
+                f"bubblewrap, or conda install -c conda-forge bubblewrap). {_LAST_RESORT}"
+            )
+        else:
+            self._start_bubblewrap(program, cap_folder=True)
+
+    def _start_bubblewrap(self, program: str, cap_folder: bool) -> None:
+        self.prefix = _bubblewrap(program, cap_folder)
         try:
             self.run([""])
         except OSError as error:
-            if not isolate:
-                raise
-            raise OSError(
-                f"bubblewrap does not work here ({error}). It needs version 0.7 or later and user namespaces, which "
-                f"some containers forbid: grade elsewhere, {_UNISOLATED}"
-            ) from None
+            if not (cap_folder and "--size" in str(error)):
+                raise OSError(
+                    f"bubblewrap does not work here ({error}). {_advice(str(error))}. {_LAST_RESORT}"
+                ) from None
+            # Releases before 0.7, such as Ubuntu 22.04's, cannot cap a tmpfs. Each file is still limited.
+            self._start_bubblewrap(program, cap_folder=False)
 
     def run(self, parts: Sequence[str]) -> str | None:
         """Runs the parts in one namespace. Returns None if the last one ran to its end, else why not."""
@@ -95,15 +110,22 @@ class Sandbox:
                     os.killpg(process.pid, signal.SIGKILL)
 
 
-def _bubblewrap() -> list[str]:
-    """No network, no other processes, no files but the system's and Python's, and those read-only."""
-    if (program := shutil.which("bwrap")) is None:
-        raise OSError(
-            "model-written code runs under bubblewrap, and bwrap is not on the PATH: install it (apt install "
-            f"bubblewrap, or conda install -c conda-forge bubblewrap), {_UNISOLATED}"
+def _advice(failure: str) -> str:
+    restricted = _APPARMOR_SETTING.exists() and _APPARMOR_SETTING.read_text().strip() == "1" and os.geteuid() != 0
+    if restricted or any(denial in failure for denial in _APPARMOR_DENIALS):
+        return (
+            "The likely cause is AppArmor, which since Ubuntu 24.04 denies user namespaces to all but root "
+            "(kernel.apparmor_restrict_unprivileged_userns=1): have an administrator add an AppArmor profile that "
+            "allows bwrap 'userns', as docs/evaluation.md shows"
         )
+    return "It needs user namespaces, which some containers forbid: allow them, or grade on another machine"
+
+
+def _bubblewrap(program: str, cap_folder: bool) -> list[str]:
+    """The command prefix. It hides the network, other processes, and all files but the system's and Python's."""
     command = [program, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
-    command += ["--size", str(FOLDER_SIZE), "--tmpfs", "/tmp", "--chdir", "/tmp", "--dev", "/dev"]
+    command += ["--size", str(FOLDER_SIZE)] if cap_folder else []
+    command += ["--tmpfs", "/tmp", "--chdir", "/tmp", "--dev", "/dev"]
     for path in (*_SYSTEM, *_python_paths()):
         command += ["--ro-bind-try", path, path]
     return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--"]

@@ -1,4 +1,4 @@
-"""Talks to math-verify in a process of its own: a tower of powers can keep SymPy busy for good."""
+"""Talks to math-verify in a process of its own: SymPy may never finish on an answer such as 9^9^9^9."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class MathWorker:
         self.seconds = seconds
         self.process: subprocess.Popen[str] | None = None
 
-    def call(self, function: str, *arguments: str) -> Any:
+    def call(self, function: str, *arguments: str | int) -> Any:
         """Runs a function of _math_worker.py. After a time-out the next call starts a new worker."""
         process = self.process or self._start()
         assert process.stdin and process.stdout

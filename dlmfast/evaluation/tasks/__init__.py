@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from .base import Task
+from ...utils.checks import one_of
+from .base import Grading, Task
+from .choice import Choice
 from .countdown import Countdown
 from .math500 import Math500
 from .programs import HumanEval, Mbpp
 from .sudoku import Sudoku
-from .words import Gsm8k, OwnQuestions
+from .words import Gsm8k, Qa
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Gsm8k, Math500, HumanEval, Mbpp, Sudoku, Countdown, OwnQuestions)
+    task.name: task for task in (Gsm8k, Math500, HumanEval, Mbpp, Sudoku, Countdown, Qa, Choice)
 }
+
+
+def check_options(task: str, grading: Grading) -> None:
+    """Refuses a bad option without starting the task's sandbox or worker."""
+    one_of("task", task, TASKS)
+    TASKS[task].check_options(grading)

@@ -6,25 +6,19 @@ Dream's files end the input with the target, and store a chain of equations. d1'
 from __future__ import annotations
 
 import ast
-import operator
 import random
 import re
 import string
 from fractions import Fraction
-from typing import Any
 
-from ..graders import answers
+from ..graders import markup
+from ..graders.arithmetic import OPERATIONS, as_number
 from ..tables import Columns, Record, brief
 from .base import Paper, Question, Task, Verdict
 
 LARGEST = 100  # of a generated puzzle's numbers and target
-_OPERATIONS: dict[type, Any] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-}
 _SPELLINGS = {
+    r"\\(?:boxed|text)\s*\{([^{}]*)\}": r"\1",
     r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}": r"((\1)/(\2))",
     r"\\times|\\cdot|[\u00d7\u00b7]|(?<=[\d )])x(?=[\d (])": "*",
     r"\\div|\u00f7": "/",
@@ -41,6 +35,7 @@ class Countdown(Task):
     columns = Columns(
         {"input": ("input", "question", "numbers", "nums"), "output": ("output", "answer", "target")},
     )
+    question_field, answer_field = "input", "output"
     instruction = (
         "Combine the numbers with +, -, * and / to reach the target, using each number exactly once. "
         "Put the final expression in \\boxed{}.\n\n"
@@ -61,7 +56,7 @@ class Countdown(Task):
         if len(items) < 2 or not all(re.fullmatch(r"[0-9]{1,9}", item) for item in items):
             raise record.error(f"the input {brief(written)} is not a list of whole numbers, such as 3,5,7")
         numbers = list(map(int, items))
-        if re.fullmatch(r"-?\d+", target := answers.as_number(output) or ""):
+        if re.fullmatch(r"-?\d+", target := as_number(output) or ""):
             if self.as_paper:
                 raise record.error(
                     "the paper's grader compares with a stored chain of equations, and this row has only a target; "
@@ -83,7 +78,7 @@ class Countdown(Task):
             numbers = [1 + int(rng.random() * LARGEST) for _ in range(3)]
             value, steps = Fraction(numbers[0]), []
             for number in numbers[1:]:
-                sign, operation = list(zip("+-*/", _OPERATIONS.values(), strict=True))[int(rng.random() * 4)]
+                sign, operation = list(zip("+-*/", OPERATIONS.values(), strict=True))[int(rng.random() * 4)]
                 steps.append((f"{value}{sign}{number}", value := operation(value, number)))
             if value <= LARGEST and all(result > 0 and result.denominator == 1 for _, result in steps):
                 chain = ",".join(f"{left}={result}" for left, result in steps)
@@ -96,16 +91,20 @@ class Countdown(Task):
     def extract(self, question: Question, text: str) -> str | None:
         if self.as_paper:
             return _stated(text)
-        if boxes := answers.boxes(text):
-            return _formula(boxes[-1])
-        for span in (*answers.marked(text), text):
-            if formula := _formula(span):
-                return formula
+        marks = markup.marks(text, prefer_box=True)
+        formulas = [formula for mark in marks if (formula := _formula(_passage(text, mark)))]
+        if formulas or any(mark.kind == "box" for mark in marks):
+            # A mark may hold the bare target, and another one the arithmetic.
+            return max(formulas, key=lambda formula: bool(re.search(r"[\d)][-+*/]", formula)), default=None)
+        if formula := _formula(text):
+            return formula
         return next(filter(None, map(_formula, reversed(text.splitlines()))), None)
 
     def check(self, question: Question, text: str, answer: str | None) -> Verdict:
         if self.as_paper:
             return Verdict(answer, answer == question.gold)
+        if _stated(text) == question.gold and question.solution and not markup.CORRECTION.search(text):
+            return Verdict(question.gold, True)  # whatever check of the arithmetic follows it
         return Verdict(answer, reaches(answer, question.details["numbers"], question.details["target"]))
 
 
@@ -128,8 +127,8 @@ def reaches(formula: str | None, numbers: list[int], target: int) -> bool:
 
 def _value(node: ast.expr, left: list[Fraction] | None) -> Fraction:
     """Takes each number that it meets out of `left`, and raises ValueError for one that is not there."""
-    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATIONS:
-        return _OPERATIONS[type(node.op)](_value(node.left, left), _value(node.right, left))
+    if isinstance(node, ast.BinOp) and type(node.op) in OPERATIONS:
+        return OPERATIONS[type(node.op)](_value(node.left, left), _value(node.right, left))
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
         # A negative result of an earlier step is one number.
         if left is not None and (whole := -_value(node.operand, None)) in left and whole < 0:
@@ -142,6 +141,17 @@ def _value(node: ast.expr, left: list[Fraction] | None) -> Fraction:
     if left is not None:
         left.remove(number)
     return number
+
+
+def _passage(text: str, mark: markup.Mark) -> str:
+    """The part of the text that a mark points at."""
+    if mark.kind == "box" and mark.text.isdigit():  # as in "3 * 5 + 7 = \boxed{22}"
+        before = text[: mark.start].rpartition("\n")[2]
+        return f"{before}{mark.text}}}" if re.search(r"=\s*\\boxed\{$", before) else mark.text
+    if mark.is_explicit:
+        return mark.text
+    # A chain may go on over further lines, up to a blank line or a line with words.
+    return re.split(r"\n(?=[ \t]*\n|[^\n]*?(?<![\\A-Za-z])[A-Za-z]{2})", mark.text, maxsplit=1)[0]
 
 
 def _formula(span: str) -> str | None:
@@ -160,6 +170,7 @@ def _formula(span: str) -> str | None:
 
 
 def _stated(text: str) -> str | None:
+    """The answer as the paper reads it."""
     found = re.search(r"(?i)The answer is:\s*(.*)", text)
     return (found[1].strip().strip(string.punctuation) or None) if found else None
 

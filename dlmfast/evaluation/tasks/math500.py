@@ -6,7 +6,7 @@ import importlib.metadata
 import re
 
 from .. import extras
-from ..graders import GraderError, answers
+from ..graders import GraderError, markup
 from ..graders.symbolic import MathWorker
 from ..tables import Columns, Record
 from .base import Grading, Hub, Paper, Question, Task, Verdict
@@ -23,6 +23,7 @@ _MARKS = r'\mathrm{th} ^\circ ^{\circ} \; ,\! {,} " \dots'
 class Math500(Task):
     name = "math500"
     columns = Columns({"problem": ("problem", "question")}, {"answer": ("answer",), "solution": ("solution",)})
+    question_field = "problem"
     instruction = "Solve this problem step by step, and put the final answer in \\boxed{}.\n\n"
     paper = Paper(
         "Problem:\n{}\n\nSolution:",
@@ -44,24 +45,26 @@ class Math500(Task):
 
     def read(self, record: Record) -> Question:
         solution = record.optional("solution")
-        gold = record.optional("answer").strip() or next(reversed(answers.boxes(solution)), "")
+        gold = record.optional("answer").strip() or markup.last_box(solution)
         if not gold:
             raise record.error("the row has no answer, and no solution with a \\boxed{} answer")
         return Question(self.wording(record, "problem"), gold, solution if solution.strip() else _boxed(gold))
 
     def extract(self, question: Question, text: str) -> str | None:
-        if not self.as_paper:
-            if found := answers.boxes(text):
-                # Models that saw \boxed{{}} in a prompt template double the braces.
-                doubled = found[-1].startswith("{") and answers.boxes(f"\\boxed{found[-1]}") == [
-                    found[-1][1:-1].strip()
-                ]
-                return found[-1][1:-1].strip() if doubled else found[-1]
-            text = (answers.tagged(text) or text).strip()
-            # math-verify reads a bare 3\sqrt{13} as 3, so a lone formula is taken as it stands.
-            if not re.search(r"\n|(?<!\\)[$]|\\[(\[]|\\boxed|[A-Za-z]{2}:? ", re.sub(r"\\text\{.*?\}|\\\w+", "", text)):
-                return text or None
-        return self.worker.call("extract", text)
+        if self.as_paper:
+            return self.worker.call("extract", text)
+        for mark in markup.marks(text, prefer_box=True):
+            if mark.kind == "box":
+                return _with_listed_boxes(text, mark)
+            passage = mark.passage
+            is_answer = mark.final or mark.is_explicit
+            rest = mark.text.partition(passage)[2]
+            # "Answer:" may only open the solution, as in "Answer: 4 - 1 = 3. So we get 2."
+            if not is_answer and re.search(r"\d", rest) and re.search(r"\d *=|^[A-Za-z]{2}\w*,? \w", passage):
+                return self.worker.call("extract", rest) or self.worker.call("extract", text)
+            if formula := _lone_formula(passage) or (is_answer and self.worker.call("extract", passage)):
+                return formula
+        return _lone_formula(text) or self.worker.call("extract", text)
 
     def check(self, question: Question, text: str, answer: str | None) -> Verdict:
         if not self.as_paper:
@@ -71,7 +74,7 @@ class Math500(Task):
         stated = re.search(
             r"Final Answer: The final answer is(.*?). I hope it is correct.", f"{text}I hope it is correct."
         )
-        gold = _minerva(next(reversed(answers.boxes(question.solution)), question.gold))
+        gold = _minerva(markup.last_box(question.solution) or question.gold)
         try:
             exact = stated is not None and self.worker.call("cancels", _minerva(stated[1].strip()), gold)
         except GraderError as error:
@@ -92,7 +95,38 @@ class Math500(Task):
         bases = {found[1] for each in (gold, answer) if (found := re.fullmatch(r"\d+_\{?(\d+)\}?", each))}
         # Whether 10\% equals 10 depends on the ANTLR release, so the sign is settled here.
         pairs = dict.fromkeys([(gold, answer), (gold.removesuffix("\\%"), answer.removesuffix("\\%"))])
-        return len(bases) < 2 and any(self.worker.call("verify", *map(_boxed, pair)) for pair in pairs)
+        places = _decimal_places(gold, answer)
+        return len(bases) < 2 and any(self.worker.call("verify", *map(_boxed, pair), places) for pair in pairs)
+
+
+def _decimal_places(gold: str, answer: str) -> int:
+    """To how many places decimals must agree. math-verify's fixed 6 would make 0.0000671 equal 0.0000672.
+
+    A long decimal may be a fraction or a root, correctly rounded. Any other decimal must be exact.
+    """
+    places = max(map(len, re.findall(r"\.(\d+)", f"{gold} {answer}")), default=0)
+    rounded = not re.search(r"\.\d", gold) and places >= 6 and re.search(r"[1-9]\d{3}", answer.replace(".", ""))
+    return places if rounded else places + 12
+
+
+def _lone_formula(text: str) -> str | None:
+    """A text that is one formula or one word, without delimiters. math-verify would read a bare 3\\sqrt{13} as 3."""
+    text = text.strip().removesuffix(".").strip("* ")
+    if delimited := re.fullmatch(r"(?s)(?:\$\$?|\\[(\[])(.*?)(?:\$\$?|\\[)\]])(?: [a-z ]+)?", text):
+        text = delimited[1].strip()
+    bare = re.sub(r"\\text\{.*?\}|\\\\|\\\w+", "", text)
+    return None if re.search(r"\n|(?<!\\)[$]|\\[(\[]|[A-Za-z]{2}:? | [A-Za-z]{3}", bare) else text or None
+
+
+def _with_listed_boxes(text: str, last: markup.Mark) -> str:
+    """Joins an answer of several values that has a box for each, as in "\\boxed{1} and \\boxed{-2}"."""
+    values, end = [last.text], last.start
+    for box in reversed([box for box in markup.boxes(text) if box.start < last.start]):
+        gap = re.sub(r"\\text|\\q?quad|[\s$\\(){}\[\]]", "", text[box.start : end].replace(box.text, "", 1))
+        if not re.fullmatch(r"(?:,|,?and|,?or)(?:\w{1,3}=)?boxed", gap):
+            break
+        values, end = [box.text, *values], box.start
+    return ", ".join(dict.fromkeys(values))
 
 
 def _boxed(answer: str) -> str:

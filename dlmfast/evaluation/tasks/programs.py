@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import ast
 import re
-import textwrap
-import warnings
-from collections.abc import Collection
 
+from ...utils.text import before_stop
+from ..graders import GraderError
+from ..graders.python_code import defines, find_program, parse
 from ..graders.sandbox import Sandbox
 from ..tables import Columns, Record, brief
-from .base import Grading, Hub, Paper, Question, Task, Verdict, cut
+from .base import Grading, Hub, Paper, Question, Task, Verdict
 
 
 class _Programs(Task):
+    runs_code = True
+
     def __init__(self, grading: Grading) -> None:
         super().__init__(grading)
         if not grading.run_code:
@@ -24,15 +26,42 @@ class _Programs(Task):
         self.sandbox_level = self.sandbox.level
 
     def parts(self, question: Question, code: str) -> list[str]:
+        """What runs under `corrected`, in order."""
         raise NotImplementedError
 
+    def paper_program(self, question: Question, code: str) -> str:
+        """What runs under `paper`."""
+        raise NotImplementedError
+
+    def signature(self, question: Question) -> str:
+        """The code that an answer may continue."""
+        return ""
+
     def extract(self, question: Question, text: str) -> str | None:
-        code = text if self.as_paper else _code(text, question.details["names"])
+        code = text if self.as_paper else find_program(text, question.details["names"], self.signature(question))
         return code if code.strip() else None
 
     def check(self, question: Question, text: str, answer: str | None) -> Verdict:
-        failure = "there is no code" if answer is None else self.sandbox.run(self.parts(question, answer))
-        return Verdict(answer, failure is None, failure=failure)
+        if answer is None:
+            return Verdict(None, False, failure="there is no code")
+        if self.as_paper:
+            return self._run(answer, [self.paper_program(question, answer)])
+        verdict = self._run(answer, self.parts(question, answer))
+        # The paper's stop strings cut off a failing demonstration after a right function, so its reading is tried too.
+        assert self.paper
+        code = before_stop(text, self.paper.stops)
+        if not verdict.correct and code.strip() not in ("", answer.strip()):
+            program = self.paper_program(question, code)
+            if parse(program) and (second := self._run(code, [program])).correct:
+                return second
+        return verdict
+
+    def _run(self, code: str, parts: list[str]) -> Verdict:
+        try:
+            failure = self.sandbox.run(parts)
+        except GraderError as error:
+            return Verdict(code, False, error=error.as_dict())
+        return Verdict(code, failure is None, failure=failure)
 
     def same(self, first: str, second: str) -> bool:
         return first.split() == second.split()
@@ -44,6 +73,7 @@ class HumanEval(_Programs):
         {"prompt": ("prompt",), "test": ("test",), "entry_point": ("entry_point",)},
         {"canonical_solution": ("canonical_solution",)},
     )
+    question_field, answer_field = "prompt", "canonical_solution"
     instruction = "Complete this Python function. Answer with the whole function in one fenced code block.\n\n"
     paper = Paper("{}", shots=0, stops=("\nclass", "\ndef", "\n#", "\nif", "\nprint"), gap="", chat=False)
     hub = Hub("openai/openai_humaneval", "openai_humaneval/test-00000-of-00001.parquet")
@@ -52,7 +82,7 @@ class HumanEval(_Programs):
         prompt, entry, gold = record.text("prompt"), record.text("entry_point").strip(), "canonical_solution"
         if not entry.isidentifier():
             raise record.error(f"the entry_point {brief(entry)} is not a function's name")
-        if not _is_python(record.text("test")):
+        if not parse(record.text("test")):
             raise record.error("the test is not valid Python")
         body = record.optional(gold)
         solution = body if self.as_paper or not body else _fenced(prompt + body)
@@ -63,12 +93,16 @@ class HumanEval(_Programs):
 
     def parts(self, question: Question, code: str) -> list[str]:
         prompt, test = question.text, question.details["test"]
-        if self.as_paper:
-            return [f"{prompt}{code}\n{test}"]
-        if _defines(code, question.details["names"]):
+        if defines(code, question.details["names"]):
             # The prompt still runs first, for its imports and its helper functions.
-            return [prompt if _is_python(prompt) else "", code, test]
-        return [prompt + (code if code.lstrip("\r\n")[0].isspace() else textwrap.indent(code, "    ")), test]
+            return [prompt if parse(prompt) else "", code, test]
+        return [self.signature(question) + code, test]
+
+    def paper_program(self, question: Question, code: str) -> str:
+        return f"{question.text}{code}\n{question.details['test']}"
+
+    def signature(self, question: Question) -> str:
+        return question.text if question.text.endswith("\n") else f"{question.text}\n"
 
 
 class Mbpp(_Programs):
@@ -77,6 +111,7 @@ class Mbpp(_Programs):
         {"text": ("text", "prompt"), "test_list": ("test_list",)},
         {"code": ("code",), "task_id": ("task_id",), "setup": ("test_setup_code", "test_imports")},
     )
+    question_field, answer_field = "text", "code"
     instruction = "Write Python code for this task. Answer with all of the code in one fenced code block.\n\n"
     paper = Paper(
         "You are an expert Python programmer, and here is your task: {} Your code should pass these tests:\n\n{}\n"
@@ -110,28 +145,10 @@ class Mbpp(_Programs):
         return self.paper.form.format(question.text, "\n".join(question.details["tests"][:3]))
 
     def parts(self, question: Question, code: str) -> list[str]:
-        tests = question.details["tests"]
-        if self.as_paper:
-            return ["\n".join([code, *tests[:3]])]
-        return [code, question.details["setup"], "\n".join(tests)]
+        return [code, question.details["setup"], "\n".join(question.details["tests"])]
 
-
-def _code(text: str, names: Collection[str]) -> str:
-    """The last block that defines what the tests call; else the text's opening, if that is code; else the first."""
-    text = cut(text, ["[DONE]"]).removeprefix("[BEGIN]")
-    # Split at the fences, so that a block whose closing fence did not fit still counts.
-    pieces = re.split(r"```[\w+ ]*\r?(?:\n|\Z)", text)
-    opening, blocks = pieces[0], pieces[1::2]
-    whole = [code for block in (opening, *blocks) if _defines(code := textwrap.dedent(block), names)]
-    # Prose may name the function too, so an opening counts only when no block does.
-    if whole:
-        return whole[-1]
-    continues = re.match(r"(?:[ \t]*\r?\n)*(?: {2}|\t)\s*\S", opening)
-    return opening if continues or not blocks else blocks[0]
-
-
-def _defines(code: str, names: Collection[str]) -> bool:
-    return any(name in names for name in re.findall(r"(?m)^(?:def|class)\s+(\w+)", code))
+    def paper_program(self, question: Question, code: str) -> str:
+        return "\n".join([code, *question.details["tests"][: 3 if self.as_paper else None]])
 
 
 def _fenced(code: str) -> str:
@@ -148,16 +165,6 @@ def _statements(record: Record, name: str) -> list[str]:
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             raise record.error(f"{name} is not a list of strings: {brief(cell)}") from None
     for statement in value:
-        if not isinstance(statement, str) or not _is_python(statement):
+        if not isinstance(statement, str) or not parse(statement):
             raise record.error(f"{name} holds {brief(str(statement))}, which is not valid Python")
     return list(value)
-
-
-def _is_python(code: str) -> bool:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of escapes such as "\d", which the data sets have
-            ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    return True

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 
 from ... import bundled
-from ..graders import answers
+from ..graders import markup
 from ..tables import Columns, Record, brief
 from .base import Paper, Question, Task, Verdict
 
@@ -25,6 +25,7 @@ _AS_TEXT = "a spreadsheet keeps 15 digits of a number, so format the column as t
 class Sudoku(Task):
     name = "sudoku"
     columns = Columns({"puzzle": ("puzzle", "input", "question")}, {"solution": ("solution", "output", "answer")})
+    question_field, answer_field = "puzzle", "solution"
     instruction = bundled.SUDOKU_INSTRUCTION
     paper = Paper(
         "Puzzle:\n{}\n\nSolution:\n",
@@ -64,11 +65,14 @@ class Sudoku(Task):
     def extract(self, question: Question, text: str) -> str | None:
         if self.as_paper:
             return text.strip().replace("\n", "") or None
-        for span in filter(None, (answers.tagged(text), *answers.boxes(text)[-1:], text)):
+        spans = [(mark.text, mark.is_explicit) for mark in markup.marks(text)]
+        for span, is_explicit in [*spans, (text, True)]:
             if found := list(_written_grids(span)):
-                # A grid with blanks is the puzzle, said again.
+                # A grid with blanks is only the puzzle, repeated.
                 return ([grid for grid in found if "0" not in grid] or found)[-1]
-            if re.search(r"\d{4}", span):
+            if re.fullmatch(r"[0-9]{16}", digits := "".join(span.split())):
+                return digits
+            if is_explicit and re.search(r"\d{4}", span):  # the marked answer is a malformed grid
                 break
         return None
 

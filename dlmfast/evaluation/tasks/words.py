@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-import unicodedata
+import warnings
 
-from ..graders import answers
+from ..graders import answers, arithmetic, words
 from ..tables import Columns, Record, brief
-from .base import Hub, Paper, Question, Task, Verdict
+from .base import QUESTION_NAMES, Hub, Paper, Question, Task, Verdict
 
-_COLUMNS = Columns(
-    {
-        "question": ("question", "problem", "prompt", "input", "query"),
-        "answer": ("answer", "gold_answer", "target", "output", "solution"),
-    }
+_COLUMNS = Columns({"question": QUESTION_NAMES, "answer": ("answer", "gold_answer", "target", "output", "solution")})
+# A number that only a locale with a decimal comma writes: 3,5 or 1.250,5 or 1 250,5 or 1.250.000 or 1.250.
+_LOCAL_NUMBER = re.compile(
+    r"[-+\u2212$€£ ]*(?:(?:\d{1,3}(?:[.'\u2019\s]\d{3})+|\d*),\d+(?:[eE][-+]?\d+)?"
+    r"|[1-9]\d{0,2}(?:(?:\.\d{3}){2,}|\.\d\d0))\s?[%$€£]?"
 )
 
 
@@ -27,7 +27,7 @@ class Gsm8k(Task):
 
     def read(self, record: Record) -> Question:
         written = _gold(record)
-        if (number := answers.as_number(written)) is None:
+        if (number := arithmetic.as_number(written)) is None:
             raise record.error(
                 f"the answer {brief(written)} is not a number, and does not end in '#### NUMBER'; "
                 "for answers in words use the task qa"
@@ -51,48 +51,57 @@ class Gsm8k(Task):
         return Verdict(answer, correct, {"flexible-extract": correct, "strict-match": matches})
 
 
-class OwnQuestions(Task):
-    """The question is sent as it stands. A numeric answer is compared as a number, and any other as text."""
+class Qa(Task):
+    """A user's own questions, sent as they stand. A numeric answer is compared as a number, and any other as words."""
 
     name = "qa"
     columns = _COLUMNS
 
     def read(self, record: Record) -> Question:
-        written = _gold(record)
-        number = answers.as_number(written)
+        as_text = self.grader_name not in (None, "number")
+        written = _gold(record, as_text)
+        number = arithmetic.as_number(written)
+        gold = written if as_text else number or written
         details = {"numeric": number is not None}
-        return Question(self.wording(record, "question"), number or written, self.wording(record, "answer"), details)
+        return Question(self.wording(record, "question"), gold, self.wording(record, "answer"), details)
 
     def extract(self, question: Question, text: str) -> str | None:
         if question.details["numeric"]:
-            return answers.final_number(text)
-        return _as_words(next(answers.marked(text), text)) or None
+            return answers.final_number(text) or answers.final_number(arithmetic.words_as_digits(text))
+        return words.normalize(words.stated_answer(text)) or None
 
     def check(self, question: Question, text: str, answer: str | None) -> Verdict:
-        gold = question.gold if question.details["numeric"] else _as_words(question.gold)
-        return Verdict(answer, gold in (answer, _as_words(text)))
+        gold = question.gold
+        if not question.details["numeric"]:
+            exact = words.normalize(gold) in (answer, words.normalize(text))
+            return Verdict(answer, exact or words.asserts(words.stated_answer(text, whole_reply=True), gold))
+        if (
+            answer != gold
+            and answers.marked_number(text) is None
+            and answers.opening_number(text, question.text) == gold
+        ):
+            answer = gold
+        return Verdict(answer, answer == gold)
 
 
-def _gold(record: Record) -> str:
+def _gold(record: Record, as_text: bool = False) -> str:
     whole = record.text("answer").strip()
     written = whole.rpartition("####")[2].strip()
     if not written:
         raise record.error("nothing follows the answer's '####'")
-    if record.decimal_comma and written == whole and re.fullmatch(r"-?\d+,\d+", written):
-        raise record.error(
-            f"in a file with semicolons the answer {written!r} may have a decimal comma or a thousands separator; "
-            "write a decimal point, and no separator"
-        )
+    if record.decimal_comma and written == whole and not as_text:
+        if _LOCAL_NUMBER.fullmatch(written):
+            raise record.error(
+                f"in a file with semicolons the answer {written!r} may have a decimal comma or a thousands separator; "
+                "write a decimal point, no separator, and no zero after the last decimal"
+            )
+        if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", written):
+            warnings.warn((f"{record.where}: the point in {written} is read as a decimal point"), stacklevel=2)
     if re.fullmatch(r"-?\d[.,]\d+E\+(1[1-9]|[2-9]\d|\d{3})", written):
         raise record.error(f"a spreadsheet has rounded the answer to {written}; format the column as text")
     return written
 
 
 def _as_string(number: str) -> str:
+    """A number as lm-eval compares it."""
     return re.sub(r"[,$]", "", number).removesuffix(".")
-
-
-def _as_words(text: str) -> str:
-    text = re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", unicodedata.normalize("NFKC", text))
-    text = " ".join(text.casefold().split())
-    return text.strip("*`\"' ").rstrip(".!*`\"' ") or text

@@ -1,0 +1,211 @@
+"""A user's own file: `qa`, `choice`, the column flags, a template and a chosen grader."""
+
+import json
+
+import numpy as np
+import pytest
+from evaluation_support import cli, refusal, write_rows
+
+from dlmfast.evaluation.questions import read_questions
+from dlmfast.evaluation.tables import Record
+from dlmfast.evaluation.tasks import TASKS
+from dlmfast.evaluation.tasks.base import Grading
+
+CITIES = ["Lyon", "Paris", "New York", "York"]
+CAPITAL = {"question": "The capital of France?", "choices": CITIES, "answer": "B"}
+
+
+def judge(task, row, text, **options):
+    task = TASKS[task](Grading(**options))
+    return task.judge(task.read(Record("row", row)), text)
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        (
+            "Paris",
+            [
+                *("The capital of France is Paris.", "Paris is the capital.", "Sure! It's **Paris**, on the Seine."),
+                *("Paris, France", "The answer is Paris, of course.", "If I am not mistaken, Paris", "Paris, not Lyon"),
+                *(
+                    "Answer: Paris\nLyon is smaller.",
+                    "<answer>paris",
+                    "#### Paris",
+                    "Answer: Let me think.\nIt is Paris.",
+                    "\\boxed{\\text{Paris}}",
+                ),
+            ],
+            [
+                "It is Lyon, not Paris.",
+                "Paris or Lyon",
+                "Parisian",
+                "The answer is Lyon. Paris is big.",
+                "It isn't Paris",
+                "",
+            ],
+        ),
+        ("The Beatles", ["That was by Beatles."], ["The Beat"]),
+        ("J. K. Rowling", ["The answer is J.K. Rowling."], []),
+        ("Washington, D.C.", ["It is Washington, D.C., of course."], []),
+        ("C++", ["It is written in C++."], ["It is written in C."]),
+        ("北京", ["中国的首都是北京。"], []),
+        ("no", ["No, it is not.", "The answer is no"], ["There is no doubt: yes.", "Yes. No one denies it."]),
+        (
+            "51",
+            [
+                "17 times 3 is 51.",
+                "It is 51 (17 x 3).",
+                "51, because 51 / 3 = 17",
+                "Fifty-one.",
+                "It is 51. Fun since 1990!",
+            ],
+            ["It is not 51, it is 52.", "First 51, then 54.", "510", "It is 51. The answer is 52."],
+        ),
+    ],
+)
+def test_qa_reads_a_chatty_answer(gold, right, wrong):
+    row = {"question": "What is 17 times 3?", "answer": gold}
+    assert [text for text in right + wrong if judge("qa", row, text).correct] == right
+
+
+CHOSEN = {
+    "B": [
+        *("B", "b", "(b)", "B.", "**B**", "B) Paris", "\\boxed{B}", "\\boxed{\\text{(B) Paris}}", "\\boxed{B"),
+        *("The answer is B, not A.", "Answer: B\nA is wrong.", "<answer>Paris</answer> A", "Option B is correct."),
+        *("A city on the Seine: Paris.", "I think it is B.", "The correct option is (B).", "It is not A. I pick B."),
+        *("A. Lyon is small.\nB. Paris is it.\nSo the answer is B.", "B. Paris\n\nOption A is a smaller city."),
+        *("The answer is a city called Paris.", "The answer is not A, it is B.", "The answer is: B because A is small"),
+    ],
+    "A": ["A", "A.", "The answer is A because it is big.", "It is Lyon, not Paris."],
+    "C": ["It must be New York."],
+    None: [
+        "",
+        "A or B",
+        "The answer is B or C.",
+        "\\boxed{E}",
+        "A big city.",
+        "A. Lyon\nB. Paris\nC. New York\nD. York",
+    ],
+}
+
+
+@pytest.mark.parametrize(("text", "letter"), [(text, letter) for letter, texts in CHOSEN.items() for text in texts])
+def test_choice_reads_the_option(text, letter):
+    verdict = judge("choice", CAPITAL, text)
+    assert (verdict.answer, verdict.correct) == (letter, letter == "B")
+
+
+def read(tmp_path, task, content, **options):
+    path = tmp_path / ("data.csv" if isinstance(content, str) else "data.jsonl")
+    path.write_text(content) if isinstance(content, str) else write_rows(path, content)
+    task = TASKS[task](Grading(**options))
+    return task, list(read_questions(task, path))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"question": "?", "choices": ["x", "y"], "answer": answer} for answer in (1, 0)],
+        [{"question": "?", "options": ["A) x", "B) y"], "answer": answer} for answer in ("B) y", "a")],
+        [{"question": "?", "options": {"a": "x", "b": "y"}, "label": answer} for answer in ("Y", "x")],
+        [{"question": "?", "choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": key} for key in "21"],
+        "Question,A,B,C,Answer\n?,x,y,,(B)\n?,x,y,,A\n",
+        "question;Option 1;Option 2;correct\n?;x;y;2\n?;x;y;1\n",
+        'question,choices,answer\n?,"[""x"", ""y""]",1\n?,"[\'x\', \'y\']",0\n',
+        "question,choices,answer\n?,x | y,y\n?,x;y,x\n",
+    ],
+)
+def test_every_layout_of_choices_gives_the_same_questions(tmp_path, content):
+    task, questions = read(tmp_path, "choice", content)
+    assert [(task.body(question), question.gold) for question in questions] == [("?\nA. x\nB. y", g) for g in "BA"]
+
+
+def test_options_may_stand_in_the_question(tmp_path):
+    task, [question] = read(tmp_path, "choice", "question,answer\nWhich? (A) x (B) y,B\n")
+    assert task.body(question) == "Which? (A) x (B) y" and task.judge(question, "I pick (B).").correct
+
+
+def test_places_with_no_zero_among_them_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="counted from 0"):
+        assert read(tmp_path, "choice", [CAPITAL | {"answer": 1}])[1][0].gold == "B"
+
+
+@pytest.mark.parametrize(
+    ("task", "content", "options", "message"),
+    [
+        ("choice", [CAPITAL | {"answer": "E"}], {}, "line 1: .*not a letter from A to D"),
+        ("choice", [CAPITAL | {"answer": 4}], {}, "counted from 0"),
+        ("choice", [CAPITAL | {"choices": [1, 2, 3], "answer": 2}], {}, "text or its place"),
+        ("choice", [CAPITAL | {"choices": ["x"]}], {}, "2 to 26 options"),
+        ("choice", [CAPITAL | {"choices": ["x"] * 27}], {}, "this one has 27"),
+        ("choice", "question,A,B,C,answer\n?,x,,z,A\n", {}, "option B is empty"),
+        ("choice", "question,answer\n?,A\n", {}, "has no options"),
+        ("qa", [CAPITAL], {"answer_column": "gold"}, "no column is named 'gold'"),
+        ("qa", [CAPITAL], {"question_column": "q", "answer_column": "Q"}, "cannot hold both"),
+        ("qa", [CAPITAL], {"question_column": 3}, "name of a column"),
+        ("qa", [CAPITAL], {"choices_column": "choices"}, "takes no choices_column"),
+        ("qa", [CAPITAL], {"template": "{questoin}"}, "no column is named 'questoin'"),
+        ("qa", [CAPITAL], {"template": "Be brief."}, "has no {question}"),
+        ("qa", [CAPITAL], {"template": "{{question}}"}, "has no {question}"),
+        ("qa", [CAPITAL], {"template": "{question} {answer}"}, "show the model the answer"),
+        ("qa", [CAPITAL], {"template": "{question} {choices}"}, "needs the task choice"),
+        ("qa", [CAPITAL], {"grader": "exakt"}, "did you mean 'exact'"),
+        ("qa", [CAPITAL], {"grader": "absent.grade"}, "could not import absent"),
+        ("qa", [CAPITAL], {"grader": "math.grade"}, "no such function"),
+        ("qa", [CAPITAL], {"grader": lambda text: True}, r"takes \(text, gold\)"),
+        ("qa", [CAPITAL], {"grader": "number"}, "line 1: --grader number needs numbers"),
+        ("gsm8k", [CAPITAL], {"grader": "exact", "protocol": "paper"}, "fixes the prompt and the grader"),
+        ("mbpp", [CAPITAL], {"grader": "exact"}, "graded by its tests"),
+        *(
+            ("qa", f"question;answer\n?;{number}\n", {}, "line 2: .*decimal comma")
+            for number in ("1.250,5", "-1 250,5", "1'250,50", "1.250.000", "1.250", "3,5 €", "12,5%", "1,5E-03")
+        ),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, task, content, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, task, content, **options)
+
+
+def test_a_template_keeps_other_braces_and_the_rows_own(tmp_path):
+    rows = [{"q": "Is {context} set?", "Context": "C", "a": "x", "b": "y", "gold": "A", "answer": "unused"}]
+    template = r'{context}: {question}|{choices}|\boxed{letter} \boxed{{}} {"k": 1}'
+    task, [question] = read(tmp_path, "choice", rows, question_column="Q", answer_column="gold", template=template)
+    assert task.fill_template(question) == 'C: Is {context} set?|A. x\nB. y|\\boxed{letter} \\boxed{} {"k": 1}'
+    (tmp_path / "template.txt").write_bytes("Q: {question}\r\nA:\r\n".encode("utf-16"))
+    task, [question] = read(tmp_path, "choice", [CAPITAL | {"choices": ["x", "y"]}], template=tmp_path / "template.txt")
+    assert task.fill_template(question) == "Q: The capital of France?\nA. x\nB. y\nA:"
+
+
+def test_the_built_in_graders():
+    texts = ["007", "The answer is 007.", "Agent 007 it is", "7.0", "1007"]
+    row = {"question": "?", "answer": "007"}
+    passed = {
+        grader: [text for text in texts if judge("qa", row, text, grader=grader).correct]
+        for grader in ("exact", "contains", "number")
+    }
+    assert passed == {"exact": texts[:2], "contains": texts[:3], "number": texts[:4]}
+
+
+def test_a_users_grader_must_return_a_bool():
+    assert judge("choice", CAPITAL, "b?", grader=lambda text, gold: np.bool_((text, gold) == ("b?", "B"))).correct
+    for grader, message in (
+        (lambda text, gold: "no", "True or False"),
+        (lambda text, gold: 1 / 0, "ZeroDivisionError"),
+    ):
+        verdict = judge("choice", CAPITAL, "B", grader=grader)
+        assert not verdict.correct and message in verdict.error["message"]
+
+
+def test_grade_takes_the_columns_and_a_users_grader(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own_grader.py").write_text("def backwards(text, gold):\n    return text[::-1] == gold\n")
+    data = write_rows(tmp_path / "data.jsonl", [{"ask": "?", "want": "Abc"}])
+    outputs = write_rows(tmp_path / "outputs.jsonl", [{"index": 0, "text": text} for text in ("cbA", "Abc")])
+    command = "grade", "--task", "qa", "--data", data, "--outputs", outputs
+    assert "no column is named 'question'" in refusal(capsys, *command)
+    columns = "--question-column", "ask", "--answer-column", "want"
+    result = cli(capsys, *command, *columns, "--grader", "own_grader.backwards")
+    assert [json.loads(line)["correct"] for line in result.out.splitlines()] == [True, False]
