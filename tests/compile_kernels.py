@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from dlmfast.backends import layer_gpu as ops
 from dlmfast.backends.gpu import TritonBackend
 from dlmfast.backends.token_classes import TokenClasses
-from dlmfast.kernels import primitives
+from dlmfast.kernels import experts, primitives
 from dlmfast.policies import resolve
 from dlmfast.scoring.buffers import Banned, SamplerInput
 
@@ -104,6 +104,22 @@ def products():
         yield f"int8 product {tokens} x {outputs}", functools.partial(ops.int8_linear, *operands)
 
 
+def mixtures():
+    """LLaDA2.0-mini's experts. A view repeats one expert's weights, so that nothing large is allocated."""
+
+    def run(tokens, int8):
+        def stack(outputs, inputs):
+            values = torch.empty(1, outputs, inputs, dtype=torch.int8 if int8 else torch.bfloat16).expand(256, -1, -1)
+            return values, torch.empty(256, outputs) if int8 else None
+
+        x = torch.empty(tokens, 2048, dtype=torch.bfloat16)
+        chosen, weights = experts.route(torch.empty(tokens, 256), torch.empty(256), 8, 4, 8, 2.5)
+        experts.mix(ops.quantize(x) if int8 else x, chosen, weights, stack(1024, 2048), stack(2048, 512), x, ops)
+
+    for tokens, int8 in ((32, False), (1024, False), (32, True), (1024, True)):
+        yield f"{'int8' if int8 else 'bf16'} experts {tokens}", functools.partial(run, tokens, int8)
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -129,7 +145,7 @@ def main(capability):
     compiled, launch = [], triton.runtime.JITFunction.run
     triton.runtime.JITFunction.run = lambda self, *a, **k: compiled.append(launch(self, *a, **{**k, "warmup": True}))
     report = []
-    for case, run in (*decisions(), *constraints(), *top_p(), *layers(), *products()):
+    for case, run in (*decisions(), *constraints(), *top_p(), *layers(), *products(), *mixtures()):
         run()
         report += [{"case": case, **describe(kernel)} for kernel in compiled]
         compiled.clear()
