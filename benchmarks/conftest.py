@@ -14,6 +14,7 @@ RECORDS = []
 def pytest_addoption(parser):
     parser.addoption("--results", type=Path, help="add each measurement to this JSON file, for the dashboard")
     parser.addoption("--tiny", action="store_true", help="tiny sizes: checks that the benchmarks run, measures nothing")
+    parser.addoption("--full-size", action="store_true", help="also write and load a random checkpoint of 16 GB")
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 
 

@@ -17,7 +17,7 @@ def select(records: list[Record], **facts: Any) -> list[Record]:
 class Target:
     text: str
     facts: dict[str, Any]  # which record
-    measure: Callable[[dict[str, float]], float]  # from its seconds, or bytes
+    measure: Callable[[dict[str, float]], float]  # from its seconds, bytes, or other values
     bound: str  # ">=" or "<="
     goal: float
     unit: str = "x"
@@ -25,8 +25,10 @@ class Target:
 
     def figure(self, records: list[Record]) -> float | None:
         found = select(records, **self.facts, tiny=None)
+        if not found:
+            return None
         try:
-            return self.measure(found[-1].get("seconds") or found[-1]["bytes"]) if found else None
+            return self.measure(found[-1].get("seconds") or found[-1].get("bytes") or found[-1]["values"])
         except KeyError:  # a rival that could not run
             return None
 
@@ -125,6 +127,39 @@ TARGETS = [
     ),
     Target("Memory for a step's logits and decision", cpu("memory", "logits"), value("dlmfast", 1e-6), "<=", 20, " MB"),
     Target("Peak memory with ten times the prompt", cpu("memory", "prompt"), ratio("long", "short"), "<=", 10),
+    *(
+        Target(
+            f"CPU decode at LLaDA-8B's width: int8 over fp32, {label}",
+            cpu("int8", "decode", vectors=vectors),
+            ratio("fp32", f"int8, {target}"),
+            ">=",
+            goal,
+        )
+        for label, vectors, target, goal in (
+            ("AVX-512 with VNNI", "native", "avx512_vnni", 3.5),
+            ("AVX-512 without VNNI", "native", "avx512", 1.6),
+            ("AVX2", "avx2", "avx2", 1.6),
+        )
+    ),
+    *(
+        Target(
+            f"CPU decode at LLaDA-8B's width: bf16 over fp32, {label}",
+            cpu("int8", "decode", vectors=vectors),
+            ratio("fp32", "bf16"),
+            ">=",
+            0.9,
+        )
+        for label, vectors in (("all instructions", "native"), ("AVX2", "avx2"))
+    ),
+    Target("KL from fp32 on SmolLM2-135M: int8 over Q8_0", cpu("int8", "kl"), ratio("int8", "Q8_0"), "<=", 1.5),
+    Target(
+        "Peak memory of LLaDA-8B's shapes, loaded from disk as int8",
+        cpu("int8", "full size"),
+        value("peak bytes", 1e-9),
+        "<=",
+        11,
+        " GB",
+    ),
     # A copy moves each byte twice.
     Target(
         "H100 `score`, bf16, 4,096 rows: share of the copy bandwidth",
