@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 # These read single values, not rows.
-SCALAR_READERS = {"decide_kernel"}
+SCALAR_READERS = {"decide_kernel", "classes_kernel"}
 # What an sm_89 card, the smallest here, gives one program.
 SHARED_MEMORY = 99 * 1024
 
