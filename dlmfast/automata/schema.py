@@ -19,6 +19,7 @@ from outlines_core.json_schema import build_regex_from_schema
 from . import regex, scalars
 
 Schema = dict[str, Any]
+Validator = jsonschema.Draft202012Validator
 
 KEYWORDS_OF_TYPE = {
     "object": ("properties", "required", "additionalProperties"),
@@ -53,7 +54,7 @@ def to_regex(schema: Any) -> str:
 
 def _check(schema: Any) -> None:
     try:
-        jsonschema.Draft202012Validator.check_schema(schema)
+        Validator.check_schema(schema)
     except jsonschema.SchemaError as error:
         where = "/".join(map(str, error.absolute_path)) or "its top level"
         raise ValueError(f"the json_schema is invalid at {where}: {error.message:.200}") from error
@@ -70,23 +71,19 @@ class _Rewriter:
         self.root = {key: value for key, value in root.items() if key != "$id"} if isinstance(root, dict) else root
         self.regexes: list[str] = []
         # With an empty registry, a reference to another document is never fetched.
-        self.validator = jsonschema.Draft202012Validator(
-            self.root, registry=referencing.Registry(), format_checker=jsonschema.FormatChecker()
-        )
+        self.validator = Validator(self.root, registry=referencing.Registry(), format_checker=Validator.FORMAT_CHECKER)
 
     def rewrite(self, schema: Any, refs: tuple[str, ...]) -> Schema:
         schema, refs = self.flatten(schema, refs)
         if "enum" in schema:
             texts = (json.dumps(value, ensure_ascii=False) for value in self.listed_values(schema))
             return self.raw(regex.either(map(regex.literal, texts)), "no value of enum or const is allowed")
-        for keyword in ("anyOf", "oneOf"):
-            if keyword in schema:
-                rest = {key: value for key, value in schema.items() if key != keyword}
-                branches = [{"allOf": [rest, branch]} for branch in schema[keyword]]
-                if keyword == "oneOf":
-                    self.check_exclusive(branches, refs)
-                return self.any_of(branches, refs)
-        kinds = schema.get("type") or [kind for kind, keys in KEYWORDS_OF_TYPE.items() if schema.keys() & keys]
+        if branches := _alternatives(schema):
+            pairs = () if "anyOf" in schema else itertools.permutations(branches, 2)
+            if not all(self.excludes(*pair, refs) for pair in pairs):
+                raise _unsupported("oneOf with alternatives that may overlap (unlike anyOf, it forbids that)")
+            return self.any_of(branches, refs)
+        kinds = _written_types(schema)
         if not kinds:
             return {"anyOf": [{}]}  # without anyOf, outlines-core leaves out the brackets around its alternatives
         if len(kinds) > 1:
@@ -119,11 +116,12 @@ class _Rewriter:
             if refs.count(ref) >= RECURSION:
                 raise Unsatisfiable(f"$ref {ref!r} must be nested more than {RECURSION} deep")
             parts.append((self.resolve(ref), (*refs, ref)))
-        followed = refs
+        followed: set[str] = set()
         for part, its_refs in parts:
             other, its_refs = self.flatten(part, its_refs)
-            flat, followed = _both(flat, other), followed + its_refs[len(refs) :]
-        return flat, followed
+            flat = _both(flat, other)
+            followed.update(its_refs[len(refs) :])
+        return flat, (*refs, *followed)
 
     def resolve(self, ref: str) -> Any:
         if ref != "#" and not ref.startswith("#/"):
@@ -161,10 +159,6 @@ class _Rewriter:
             raise Unsatisfiable("no alternative of anyOf, oneOf or type can be met")
         return {"anyOf": possible}
 
-    def check_exclusive(self, branches: list[Any], refs: tuple[str, ...]) -> None:
-        if not all(self.excludes(*pair, refs) for pair in itertools.permutations(branches, 2)):
-            raise _unsupported("oneOf with alternatives that may overlap (unlike anyOf, it forbids that)")
-
     def excludes(self, written: Any, other: Any, refs: tuple[str, ...]) -> bool:
         """True if no value that we write for the first schema can satisfy the second."""
         try:
@@ -172,11 +166,15 @@ class _Rewriter:
             written, refs = self.flatten(written, refs)
         except Unsatisfiable:
             return True
-        if "enum" in written:
-            return not any(map(self.validator.evolve(schema=other).is_valid, self.listed_values(written)))
-        if "type" in written and "type" in other and not _common_types(written["type"], other["type"]):
+        for one, two in ((written, other), (other, written)):
+            if "enum" in one:
+                return not any(map(self.validator.evolve(schema=two).is_valid, self.listed_values(one)))
+        if branches := _alternatives(written):
+            return all(self.excludes(branch, other, refs) for branch in branches)
+        kinds = _written_types(written)
+        if kinds and "type" in other and not _common_types(kinds, other["type"]):
             return True
-        if written.get("type") != ["object"] or not written.get("properties") or written.keys() & {"anyOf", "oneOf"}:
+        if kinds != ["object"] or not written.get("properties"):
             return False
         ours, theirs, required = written["properties"], other.get("properties", {}), written.get("required", [])
         if set(other.get("required", [])) - {*ours, *required}:
@@ -230,6 +228,18 @@ def _restricts(keyword: str, value: Any) -> bool:
     return not (keyword in ANNOTATIONS or keyword.startswith("x-") or (keyword == "uniqueItems" and not value))
 
 
+def _alternatives(schema: Schema) -> list[Schema]:
+    """The branches of anyOf, or else of oneOf, each with the keywords that stand beside it."""
+    keyword = "anyOf" if "anyOf" in schema else "oneOf"
+    rest = {key: value for key, value in schema.items() if key != keyword}
+    return [{"allOf": [rest, branch]} for branch in schema.get(keyword, [])]
+
+
+def _written_types(schema: Schema) -> list[str]:
+    """Without `type`, we write the types that the schema's keywords speak of."""
+    return schema.get("type") or [kind for kind, keys in KEYWORDS_OF_TYPE.items() if schema.keys() & keys]
+
+
 def _both(first: Schema, second: Schema) -> Schema:
     """One flat schema that asks for all that two do."""
     merged = first | second
@@ -242,7 +252,7 @@ def _both(first: Schema, second: Schema) -> Schema:
         elif key == "required":
             merged[key] = list(dict.fromkeys(one + two))
         elif key == "enum":
-            merged[key] = list(filter(jsonschema.Draft202012Validator({"enum": two}).is_valid, one))
+            merged[key] = list(filter(Validator({"enum": two}).is_valid, one))
         elif key in ("items", "additionalProperties"):
             merged[key] = {"allOf": [one, two]}
         elif key.startswith(("min", "exclusiveMin")):
