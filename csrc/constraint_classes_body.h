@@ -73,6 +73,7 @@ TARGET inline ClassSum sum_gathered(const ClassJob& job, const char* row, int32_
     // Whole groups spare `widen` its slower handling of a tail.
     const int padded = (n + kGroup - 1) / kGroup * kGroup;
     std::fill_n(gathered + padded - kGroup, kGroup, minus_infinity);
+#pragma GCC unroll 8
     for (int i = 0; i < n; i++) gathered[i] = load<Stored>(row + sizeof(Stored) * ids[i]);
     const int at = add_chunk(sum, chunk, n, widen(gathered, job.dtype, padded, chunk), job.scale, 0, 0);
     if (at >= 0) sum.token = ids[at];
@@ -95,8 +96,11 @@ TARGET inline ClassSum sum_of_one(const ClassJob& job, const char* row, int32_t 
 TARGET void score_row_classes(const ClassJob& job, int64_t index) {
   alignas(64) float chunk[kChunk];
   const char* row = static_cast<const char*>(job.rows[index]);
-  // The dominant class goes first, since it brings the row into the cache for the others.
+  // The dominant class goes first, since it brings the row into the cache for the others. Without one, a row that
+  // will mostly be read is fetched in order, which is quicker than class by class.
   const ClassSum dominant = job.dominant >= 0 ? sum_in_place(job, row, chunk) : ClassSum{};
+  if (job.dominant < 0 && job.first_member[job.classes] > job.extent / 2)
+    for (int64_t at = 0; at < int64_t{job.extent} * bytes_of(job.dtype); at += 64) __builtin_prefetch(row + at, 0, 2);
   for (int32_t which = 0; which < job.classes; which++) {
     const int32_t first = job.first_member[which], size = job.first_member[which + 1] - first;
     const ClassSum sum = which == job.dominant      ? dominant

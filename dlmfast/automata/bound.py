@@ -15,10 +15,10 @@ from ..backends.base import Backend
 from ..backends.ops import readable
 from ..backends.paths_reference import Graph
 from ..backends.token_classes import ClassScores, TokenClasses
-from ..scoring.buffers import SamplerInput
 from ..scoring.scores import BAD_LOGITS, BlockScores
 from ..utils.limits import MAX_CONSTRAINT_STATE_POSITIONS, MAX_CONSTRAINT_TRANSITION_POSITIONS
 from .automaton import UNREACHABLE, TokenAutomaton, sort_edges
+from .draw import draw_in_classes
 
 # Subtracted from the logit of a token that top-p or top-k drops. Were such tokens ruled out, no valid path might be
 # left. This way a path takes as few of them as it can.
@@ -155,27 +155,27 @@ class _Step:
         self, temperature: float, top_p: float | None, top_k: int | None, uniform: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray] | None:
         """Draws a path of classes, then each token within its class, with what is left of its random number."""
-        device, scale = self.logits.device, max(1 / temperature, 1e-30)
-        logits = self.logits.index_select(0, self.rows)
+        logits, rows, tempered, scale = self.logits, self.rows, self.scores, max(1 / temperature, 1e-30)
         if top_p is not None or top_k is not None:
-            logits = logits.float()
-            logits[:, list(self.bound.banned_ids)] = -math.inf
-            kept = logits.clone()
-            self.backend.truncate(kept, scale, top_p, top_k)
-            logits = torch.maximum(kept, logits.sub_(DROPPED / min(scale, 1)))
-        each = torch.arange(len(logits), device=device)
-        tempered = ClassScores.read(self.backend.score_classes(logits, each, self.classes, scale))
+            logits, rows = self.filtered(scale, top_p, top_k), torch.arange(len(rows), device=rows.device)
+        if scale != 1 or logits is not self.logits:
+            tempered = ClassScores.read(self.backend.score_classes(logits, rows, self.classes, scale))
         numbers = np.zeros(len(self.masked))
         numbers[self.masked] = uniform
         drawn = self.paths.draw_path(*self.ends, self.weights(tempered.log_sums(scale)), numbers)
         if drawn is None:
             return None
-
-        path, left = (torch.from_numpy(array[self.masked]).to(device) for array in drawn)
-        logits = logits[:, : len(self.classes.token_class)]
-        logits.masked_fill_(self.classes.on(device).token_class != path[:, None], -math.inf)
-        token = self.backend.decide(SamplerInput(logits[None], temperature=temperature, uniform=left[None])).token[0]
+        path, left = (array[self.masked] for array in drawn)
+        token = draw_in_classes(self.backend, logits, rows, self.classes, path, temperature, left)
         return token.cpu().numpy(), self.logits[self.rows, token].double().cpu().numpy()
+
+    def filtered(self, scale: float, top_p: float | None, top_k: int | None) -> torch.Tensor:
+        """The masked positions' logits, lowered where the filters drop a token."""
+        logits = self.logits.index_select(0, self.rows).float()
+        logits[:, list(self.bound.banned_ids)] = -math.inf
+        kept = logits.clone()
+        self.backend.truncate(kept, scale, top_p, top_k)
+        return torch.maximum(kept, logits.sub_(DROPPED / min(scale, 1)), out=kept)
 
     def log_odds(self, token: np.ndarray, logit: np.ndarray) -> np.ndarray:
         """Of each token against all others at its position, over all valid paths."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
+
+from ..scoring.buffers import Banned
 
 
 class ClassTables(NamedTuple):
@@ -31,6 +34,10 @@ class TokenClasses:
         self.skipped = np.flatnonzero((token_class != self.dominant) & (self.dominant >= 0)).astype(np.int32)
         self.nbytes = self.members.nbytes + self.skipped.nbytes
         self._tables: dict[torch.device, ClassTables] = {}
+
+    @functools.cached_property
+    def outside_dominant(self) -> Banned:
+        return Banned(tuple(self.skipped.tolist()))
 
     def on(self, device: torch.device) -> ClassTables:
         if device not in self._tables:
