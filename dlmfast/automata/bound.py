@@ -184,7 +184,7 @@ class _Step:
         class_odds = self.paths.class_odds(*self.ends, self.weights(self.scores.log_sums()), path)[self.masked]
         # From here on, log-weights are relative to the best token of the chosen class.
         chosen = self.each, path[self.masked]
-        own, rest = logit - self.scores.best[chosen], self.scores.rest[chosen]
+        own, rest = logit - self.scores.best[chosen], self.scores.rest[chosen].astype(np.float64)
         whole = np.logaddexp(0, rest)
         is_best = token == self.scores.token[chosen]
         share = np.where(is_best, 0, np.exp(own - whole))

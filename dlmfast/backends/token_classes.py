@@ -57,7 +57,7 @@ class ClassScores(NamedTuple):
     def read(cls, packed: torch.Tensor) -> ClassScores:
         """From fp32 [3, rows, classes], whose last plane holds the bits of int32 ids, so that one copy brings all."""
         best, rest, token = packed.cpu().numpy()
-        return cls(best.astype(np.float64), rest.astype(np.float64), token.view(np.int32))
+        return cls(best.astype(np.float64), rest, token.view(np.int32))
 
     def log_sums(self, scale: float = 1.0) -> np.ndarray:
         """Log of each class's sum of exp(scale * logit)."""
