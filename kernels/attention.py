@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from . import primitives
 from .common import LOWEST, NEG_INF, launching
 from .primitives import await_inputs, bound, dot, load, overlap_options, store
 
@@ -151,9 +152,9 @@ class Attention:
                 SCALE=math.log2(math.e) / math.sqrt(head_dim),
                 GROUP=group,
                 ROWS=tile,
-                KEYS=tile,
+                KEYS=tile if primitives.capability(out.device) == 90 else min(tile, 32),  # only Hopper has room
                 num_stages=stages,
-                **shared,
+                **shared | {"enable_fp_fusion": True},
             )
             rows = max(1, 2048 // (splits * lanes))
             merge_kernel[triton.cdiv(short * heads, rows), segments](

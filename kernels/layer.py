@@ -42,9 +42,8 @@ def to_int8(rotated: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The values and their row's scale."""
     limit = tl.full(peak.shape, 127.0, tl.float32)
     scaled = rotated * tl.div_rn(limit, tl.maximum(peak, 1e-30))
-    # Adding 1.5 * 2^23 rounds to even, and leaves the integer in the low bits. The clamp keeps the compiler from
-    # fusing that addition with the product, which would round otherwise than the reference.
-    values = (tl.minimum(scaled, 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    # Adding 1.5 * 2^23 rounds to even, and leaves the integer in the low bits.
+    values = (scaled + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
     return values, tl.where(peak < -NEG_INF, tl.div_rn(peak, limit), float("nan"))
 
 

@@ -72,15 +72,24 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @functools.cache
+def capability(device: torch.device) -> int:
+    """An NVIDIA GPU's compute capability, such as 90 for an H100; 0 for anything else."""
+    if INTERPRETED or device.type != "cuda" or torch.version.cuda is None:
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 def can_overlap(device: torch.device) -> bool:
     """Whether this GPU (sm_90 on) and this Triton have programmatic dependent launch.
 
     A cached step is some 300 short kernels, and that feature lets each start while the one before it ends.
     """
-    known = not INTERPRETED and hasattr(tl.extra.cuda, "gdc_wait") and torch.version.cuda is not None
-    return known and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+    return capability(device) >= 90 and hasattr(tl.extra.cuda, "gdc_wait")
 
 
 def overlap_options(device: torch.device) -> dict[str, Any]:
     """Launch options for a kernel that calls `await_inputs`."""
-    return {"OVERLAP": True, "launch_pdl": True} if can_overlap(device) else {"OVERLAP": False}
+    # No fused multiply-add, so that these kernels round where the torch reference does.
+    options = {"OVERLAP": False, "enable_fp_fusion": False}
+    return options | {"OVERLAP": True, "launch_pdl": True} if can_overlap(device) else options

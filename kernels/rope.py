@@ -48,7 +48,7 @@ def rope_kernel(
     if norms_ptr is not None:
         dtype: tl.constexpr = packed_ptr.dtype.element_ty
         scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / HEAD_DIM + eps)[:, None]
-        weight_ptr = norms_ptr + tl.where(head < Q_HEADS, 0, HEAD_DIM)
+        weight_ptr = norms_ptr + (head >= Q_HEADS).to(tl.int32) * HEAD_DIM
         low = tl.where(is_value, low, rounded(rounded(low * scale, dtype) * load(weight_ptr + first, inside), dtype))
         high = tl.where(
             is_value, high, rounded(rounded(high * scale, dtype) * load(weight_ptr + second, inside), dtype)

@@ -82,5 +82,6 @@ def truncate(logits: torch.Tensor, scale: float, top_p: float | None, top_k: int
             2.0 if top_p is None else top_p,  # a budget that no rounding can exceed
             min(top_k or vocab, vocab),
             TILE=tile,
+            maxnreg=128,  # left to itself, the assembler spills on sm_89 to fit a second program
             **options_for(tile) | {"num_warps": max(1, tile // 256)},
         )

@@ -125,7 +125,9 @@ def describe(kernel):
         file.write(kernel.asm["cubin"])
         file.flush()
         usage, sass = (
-            subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+            subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True, stderr=subprocess.DEVNULL
+            )
             for flag in ("-res-usage", "-sass")
         )
     return {
@@ -141,7 +143,7 @@ def describe(kernel):
 def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     # The launchers ask torch which GPU their tensors are on, and these are on none.
-    primitives.can_overlap = lambda device: capability >= 90
+    primitives.capability = lambda device: capability
     compiled, launch = [], triton.runtime.JITFunction.run
     triton.runtime.JITFunction.run = lambda self, *a, **k: compiled.append(launch(self, *a, **{**k, "warmup": True}))
     report = []

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 # These read single values, not rows.
-SCALAR_READERS = {"decide_kernel", "classes_kernel"}
+SCALAR_READERS = {"classes_kernel", "decide_kernel", "group_kernel", "kl_merge_kernel", "route_kernel"}
 # What an sm_89 card, the smallest here, gives one program.
 SHARED_MEMORY = 99 * 1024
 
@@ -23,7 +23,9 @@ def test_kernels_compile_without_spills_and_load_128_bits(capability):
     for each in (each for each in kernels if each["kernel"] not in SCALAR_READERS):
         assert any(".128" in load for load in each["loads"]) and "LDG.E.U16" not in each["loads"], each
     for each in kernels:
-        if each["case"].startswith("int8 product"):
+        if each["kernel"].endswith("matmul_kernel") and each["case"].startswith("int8"):
             assert each["matrix"] in (["IMMA"], ["IGMMA"]), each
-        if each["kernel"] == "attention_kernel":
+        if each["kernel"] == "attention_kernel" or (
+            each["kernel"].endswith("matmul_kernel") and "int8" not in each["case"]
+        ):
             assert each["matrix"] in (["HMMA"], ["HGMMA"]), each
