@@ -11,7 +11,7 @@ from baseline import PlainModel, plain_decode
 
 import dlmfast
 from dlmfast.bench.comparison import Comparison
-from dlmfast.bench.kernels import decision_race
+from dlmfast.bench.kernels import compare_decision
 from dlmfast.models.linear import Linear
 from dlmfast.models.synthetic import DREAM_7B, LLADA_8B, RandomWeights, dream_config, llada_config, random_model
 
@@ -91,13 +91,13 @@ def products_alone(case, decode):
     return {f"products alone: {name}": functools.partial(replay, path) for name, path in paths.items()}
 
 
-def race_decodes(run_race, case, label, contenders, extra=None, rounds=2):
-    """In fp32, all `contenders` must give the same tokens."""
+def compare_decodes(run_comparison, case, label, variants, extra=None, rounds=2):
+    """In fp32, all `variants` must give the same tokens."""
     answers, device = {}, case.prompts.device
-    keeping = {name: lambda name=name, run=run: answers.update({name: run()}) for name, run in contenders.items()}
-    race = Comparison("decode", {"case": label, **case.facts}, keeping | (extra or {}), device, rounds)
+    keeping = {name: lambda name=name, run=run: answers.update({name: run()}) for name, run in variants.items()}
+    comparison = Comparison("decode", {"case": label, **case.facts}, keeping | (extra or {}), device, rounds)
     # On a CPU there is nothing to compile, and the best of the rounds leaves out the cold one.
-    run_race(race, warm_up=device.type == "cuda")
+    run_comparison(comparison, warm_up=device.type == "cuda")
     if case.facts["dtype"] == "float32":
         assert all(torch.equal(answer, answers["dlmfast"]) for answer in answers.values()), answers
 
@@ -106,50 +106,50 @@ def race_decodes(run_race, case, label, contenders, extra=None, rounds=2):
 def test_cost_of_each_step(benchmark, keep, case, device, cache):
     stamps = []
     decode = ours(case, cache=cache, on_step=lambda _: stamps.append(time.perf_counter()))
-    race = Comparison("steps", {}, {"dlmfast": lambda: (stamps.append(time.perf_counter()), decode())}, device)
+    comparison = Comparison("steps", {}, {"dlmfast": lambda: (stamps.append(time.perf_counter()), decode())}, device)
     if device.type == "cuda":
-        race.laps(["dlmfast"])
-    benchmark.pedantic(lambda: race.laps(["dlmfast"]), rounds=1)
+        comparison.time_once(["dlmfast"])
+    benchmark.pedantic(lambda: comparison.time_once(["dlmfast"]), rounds=1)
     count = case.facts["answer"] // TOKENS_A_STEP
     steps = [after - before for before, after in zip(stamps[-count - 1 : -1], stamps[-count:], strict=True)]
-    decision = decision_race("topk:k=4", case.facts["block"], case.model.arch.vocab, case.model.dtype, device, 1).run()
+    decision = compare_decision("topk:k=4", case.facts["block"], case.model.arch.vocab, case.model.dtype, device, 1).run()
     seconds = {"step": statistics.median(steps), "decision": decision["seconds"]["dlmfast"]}
-    keep({**race.record(), **case.facts, "case": cache or "none", "seconds": seconds, "steps": steps})
+    keep({**comparison.record(), **case.facts, "case": cache or "none", "seconds": seconds, "steps": steps})
 
 
-def test_batch(run_race, case, device):
-    contenders = {"dlmfast": ours(case, cache="dual"), "batch 8": ours(case, cache="dual", rows=8)}
-    race = Comparison(
-        "decode", {"case": "batch", **case.facts}, contenders, device, rounds=2 if device.type == "cuda" else 1
+def test_batch(run_comparison, case, device):
+    variants = {"dlmfast": ours(case, cache="dual"), "batch 8": ours(case, cache="dual", rows=8)}
+    comparison = Comparison(
+        "decode", {"case": "batch", **case.facts}, variants, device, rounds=2 if device.type == "cuda" else 1
     )
-    run_race(race, warm_up=device.type == "cuda")
+    run_comparison(comparison, warm_up=device.type == "cuda")
 
 
-def test_dual_cache(run_race, case, device):
-    contenders = {"dlmfast": ours(case, cache="dual"), "baseline": baseline(case, case.plain(), dual_cache=True)}
+def test_dual_cache(run_comparison, case, device):
+    variants = {"dlmfast": ours(case, cache="dual"), "baseline": baseline(case, case.plain(), dual_cache=True)}
     if device.type == "cuda":
-        contenders["eager"] = ours(case, cache="dual", graphs=False)
+        variants["eager"] = ours(case, cache="dual", graphs=False)
     extra = {"prefix cache": ours(case, cache="prefix")}
     # An answer that ends in its first block: the end token is whatever this one has halfway through that block.
-    end = int(contenders["dlmfast"]()[0, case.facts["block"] // 2])
+    end = int(variants["dlmfast"]()[0, case.facts["block"] // 2])
     extra["early stop"] = ours(case, cache="dual", eos_id=end, stop_at_eos=True)
-    extra |= products_alone(case, contenders["dlmfast"]) if device.type == "cpu" else {}
-    race_decodes(run_race, case, "dual cache", contenders, extra, rounds=3)
+    extra |= products_alone(case, variants["dlmfast"]) if device.type == "cpu" else {}
+    compare_decodes(run_comparison, case, "dual cache", variants, extra, rounds=3)
 
 
-def test_no_cache(run_race, case, device):
-    contenders = {
+def test_no_cache(run_comparison, case, device):
+    variants = {
         "dlmfast": ours(case),
         "baseline": baseline(case, case.plain()),
         "fused decision": ours(case, as_foreign(case, case.plain())),
         "lean layer": ours(case, as_foreign(case, case.model)),
     }
-    extra = products_alone(case, contenders["dlmfast"]) if device.type == "cpu" else {}
-    race_decodes(run_race, case, "no cache", contenders, extra, rounds=1 if device.type == "cuda" else 2)
+    extra = products_alone(case, variants["dlmfast"]) if device.type == "cpu" else {}
+    compare_decodes(run_comparison, case, "no cache", variants, extra, rounds=1 if device.type == "cuda" else 2)
 
 
 @pytest.mark.hub
-def test_roberta(run_race, device, tiny):
+def test_roberta(run_comparison, device, tiny):
     if tiny or device.type != "cpu":
         pytest.skip("a CPU benchmark on real weights")
     model, tokenizer = dlmfast.load("FacebookAI/roberta-base", "cpu")
@@ -159,8 +159,8 @@ def test_roberta(run_race, device, tiny):
     case = SimpleNamespace(
         facts=facts, model=model, prompts=prompts, lengths=(64, 32), mask_id=tokenizer.mask_token_id, shift=0
     )
-    race_decodes(
-        run_race,
+    compare_decodes(
+        run_comparison,
         case,
         "masked LM",
         {"dlmfast": ours(case), "baseline": baseline(case, lambda ids: model(ids).logits)},

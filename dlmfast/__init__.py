@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .backends.ops import score, unmask
     from .compat.llada import generate
     from .engine.api import decode, infill
+    from .engine.engine import Engine
     from .engine.result import Result, Step
     from .loading.api import convert, load
     from .policies.base import Decision, Policy, RowState
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Constraint",
     "Decision",
+    "Engine",
     "Policy",
     "Result",
     "RowState",
@@ -41,6 +43,7 @@ __all__ = [
 _HOMES = {
     "Constraint": "automata.constraint",
     "Decision": "policies.base",
+    "Engine": "engine.engine",
     "Policy": "policies.base",
     "Result": "engine.result",
     "RowState": "policies.base",

@@ -3,6 +3,8 @@
 This module does not import torch, so that `dlmfast --help` stays fast. It checks all that needs no model.
 """
 
+# ruff: noqa: RUF009  # `_option` returns a dataclass field
+
 from __future__ import annotations
 
 import dataclasses

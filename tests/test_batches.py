@@ -46,7 +46,8 @@ def test_padding_on_either_side_is_ignored():
 @pytest.mark.parametrize("cache", [None, "dual"])
 def test_finished_rows_cost_nothing(cache):
     model, rows = copy.deepcopy(tiny("llada-tiny")), []
-    model.embedding.register_forward_hook(lambda _, ids, out: rows.append(len(out)))
+    logits = model.logits
+    model.logits = lambda batch, backend: rows.append(batch.spans.shape[1]) or logits(batch, backend)
     result = dlmfast.decode(model, random_prompts(*[6] * 8), 16, 8, "threshold:threshold=0.5", cache)
     assert len(set(result.forwards.tolist())) > 1
     assert sum(rows) == result.forwards.sum()

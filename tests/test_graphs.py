@@ -1,9 +1,12 @@
-"""The function that a CUDA graph captures, held to a graph's rules on any machine."""
+"""The pass that a CUDA graph captures, held to a graph's rules on any machine."""
 
 import contextlib
 import copy
+import dataclasses
 import gc
+import warnings
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import dlmfast
 from dlmfast.engine import graphs
+from dlmfast.engine.sampler import Sampler
 from dlmfast.kernels import attention, decide, draw, layer, rope, scan, truncate
 from dlmfast.scoring.buffers import SamplerOutput
 
@@ -64,36 +68,46 @@ class Operations(TorchDispatchMode):
         return result
 
 
-def captured_steps(monkeypatch, model, prompts, **options):
-    """Each function that a decode captures, with its input buffers."""
-    steps, capture = [], graphs.Workspace._capture
-    with monkeypatch.context() as patch:
-        patch.setattr(graphs.Workspace, "_capture", lambda self, *step: steps.append(step) or capture(self, *step))
-        dlmfast.decode(model, prompts, backend="triton", graphs=True, stop_at_eos=False, **options)
-    return steps
+@pytest.fixture
+def captures(monkeypatch):
+    """The pass that each capture was asked for."""
+    seen, capture = [], graphs.CudaGraphRunner._capture
+    monkeypatch.setattr(
+        graphs.CudaGraphRunner, "_capture", lambda self, run, out: seen.append(run) or capture(self, run, out)
+    )
+    return seen
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("options", SETTINGS)
 def test_a_step_needs_no_value_and_no_other_device(request, monkeypatch, name, options):
     """Meta tensors hold no values, so a host read or a data-dependent shape raises on them."""
-    model = copy.deepcopy(tiny(name, "triton"))
-    steps = captured_steps(monkeypatch, model, random_prompts(3, 5), gen_length=2, **options)
-    assert steps
+    model, decisions, decide = copy.deepcopy(tiny(name, "triton")), [], Sampler.decide
+    monkeypatch.setattr(Sampler, "decide", lambda *arguments: decisions.append(arguments) or decide(*arguments))
+    dlmfast.decode(model, random_prompts(3, 5), 2, backend="triton", graphs=True, stop_at_eos=False, **options)
+    batches = [each.batch for each in graphs._idle[model].captured.values()]
+    assert batches
     launches = request.getfixturevalue("launches")
     model.to("meta")
-    for function, inputs in steps:
-        forward, decision = function.args
-        _, cache, *settings = forward.args
-        forward = type(forward)(forward.func, model, None if cache is None else cache.to("meta"), *settings)
-        inputs = [each.to("meta") for each in inputs]
+    sampler, backend, job, rule = decisions[0]
+    job = dataclasses.replace(job, **{name: on_meta(value) for name, value in vars(job).items()})
+
+    def step(batch):
+        return model.logits(batch, "triton"), decide(sampler, backend, job, rule).buffer
+
+    for batch in batches:
+        batch = batch._make(map(on_meta, batch))
         with mock.patch("torch.autocast", lambda *_, **__: contextlib.nullcontext()):  # it does not know meta
-            function.func(forward, decision, *inputs)  # the warm-up, which may still copy constants to the device
+            step(batch)  # the warm-up, which may still copy constants to the device
             with Operations() as operations:
-                assert function.func(forward, decision, *inputs).buffer.is_meta
+                assert all(each.is_meta for each in step(batch))
         assert [op for op, tensors in operations.seen if not all(tensor.is_meta for tensor in tensors)] == []
     assert all(each.is_meta for _, _, arguments in launches for each in arguments if torch.is_tensor(each))
     assert {"scan_kernel", "decide_kernel", "rope_kernel"} <= {name for name, _, _ in launches}
+
+
+def on_meta(value):
+    return value.to("meta") if torch.is_tensor(value) else value
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -109,20 +123,64 @@ def test_replaying_the_first_function_on_fixed_buffers_gives_the_eager_tokens(na
         assert torch.equal(replayed.tokens, eager.tokens) and torch.equal(replayed.order, eager.order)
 
 
-def test_buffers_and_graphs_are_reused_across_calls_with_one_read_a_step(monkeypatch):
+def test_buffers_and_graphs_are_reused_across_calls_with_one_read_a_step(monkeypatch, captures):
     model, reads, read = copy.deepcopy(tiny("llada-tiny", "triton")), [], SamplerOutput.read
-    options = {"gen_length": 4, "block_length": 2, "policy": "topk", "cache": "dual"}
+    options = {"gen_length": 4, "block_length": 2, "policy": "topk", "cache": "dual", "stop_at_eos": False}
 
     def addresses():
-        space = graphs._idle[model]
-        return [space.cache.data_ptr(), *(buffer.data_ptr() for buffer, _ in space.captured.values())]
+        runner = graphs._idle[model]
+        return [runner.kv_cache.data_ptr(), *(each.inputs.data_ptr() for each in runner.captured.values())]
 
     with torch.inference_mode():
-        assert len(captured_steps(monkeypatch, model, random_prompts(6), **options)) in (1, 2)
+        dlmfast.decode(model, random_prompts(6), backend="triton", graphs=True, **options)
     before = addresses()
     monkeypatch.setattr(SamplerOutput, "read", lambda self: reads.append(1) or read(self))
-    assert captured_steps(monkeypatch, model, random_prompts(9, seed=1), **options) == []
-    assert addresses() == before and len(reads) == 4
+    dlmfast.decode(model, random_prompts(9, seed=1), backend="triton", graphs=True, **options)
+    assert addresses() == before and len(reads) == 4 and len(captures) == 1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("cache", ["dual", "prefix", None])
+def test_calls_of_two_sizes_in_turn_need_few_captures(captures, name, cache):
+    model = copy.deepcopy(tiny(name))
+    for seed in range(2):
+        for prompts in (random_prompts(*[100] * 4, seed=seed), random_prompts(1000, seed=seed)):
+            policy = "threshold:threshold=0.3" if len(prompts) > 1 else "topk:k=16"
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # 1,000 tokens are past the tiny model's nominal length
+                dlmfast.decode(model, prompts, 64, 32, policy, cache, graphs=True, stop_at_eos=False)
+    assert len(captures) <= 10
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_prefix_caching_over_all_prompt_lengths_needs_few_captures(monkeypatch, captures, name):
+    model = copy.deepcopy(tiny(name))
+    # Only shapes matter here, so the layers are skipped.
+    logits = noise(512, model.arch.vocab)
+    monkeypatch.setattr(model, "logits", lambda batch, _: logits[: len(batch.logits_indices)])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for prompt in random_prompts(*range(20, 1300, 20)):
+            dlmfast.decode(model, prompt, 256, 32, "topk:k=16", "prefix", graphs=True, stop_at_eos=False)
+    assert len(captures) <= 10
+
+
+def test_the_cache_grows_under_running_requests_and_is_kept_only_within_its_cap(monkeypatch):
+    model = copy.deepcopy(tiny("llada-tiny"))
+    monkeypatch.setattr(graphs.CudaGraphRunner, "cache_step", 16)
+    engine, prompts = dlmfast.Engine(model, cache="dual", graphs=True), random_prompts(3, 30, 60)
+    requests = []
+    for prompt in prompts:
+        requests.append(engine.add(prompt, gen_length=8, policy="topk"))
+        engine.step()
+    while engine.busy:
+        engine.step()
+    expected = dlmfast.decode(model, prompts, 8, policy="topk", cache="dual").tokens
+    assert torch.equal(torch.cat([request.result().tokens for request in requests]), expected)
+    assert graphs._idle[model].kv_cache.shape[3] >= 1 + 93 + 24
+    monkeypatch.setattr(graphs, "device_memory", lambda _: 1000)
+    dlmfast.decode(model, [1], 2, cache="dual", graphs=True)
+    assert model not in graphs._idle
 
 
 def test_graphs_are_dropped_when_the_weights_move_and_do_not_keep_the_model():
@@ -140,9 +198,12 @@ def test_graphs_are_dropped_when_the_weights_move_and_do_not_keep_the_model():
         gc.enable()
 
 
-def test_buckets_are_few_and_tight():
-    assert all(n <= graphs.bucket(n) <= max(n + 7, 1.25 * n) for n in range(1, 5000))
-    assert len({graphs.bucket(n) for n in range(1, 4097)}) == 32
+def test_graph_sizes_are_few_and_hold_their_pass():
+    passes = [(n, logits, 1 + n // 33) for n in range(1, 513) for logits in (1, n)]
+    padded = [graphs.graph_sizes(*each) for each in passes]
+    assert (torch.tensor(padded) >= torch.tensor(passes)).all()
+    assert all(sizes[0] <= max(128, 1.5 * each[0]) for sizes, each in zip(padded, passes, strict=True))
+    assert len(set(padded)) == 11
 
 
 @pytest.mark.parametrize("policy", ["topk", "threshold", "factor", "entropy_bound", "margin"])
@@ -155,29 +216,75 @@ def test_a_one_step_decision_is_two_launches_and_nothing_else(launches, policy):
     assert {op for op, _ in operations.seen if not op.is_view} == {torch.ops.aten.empty.memory_format}
 
 
-@pytest.mark.parametrize("fault", [None, "raises", "differs"])
-def test_capture_checks_the_graph_and_says_when_it_gives_up(fault):
-    """The CUDA calls are stand-ins with the real signatures: this covers our logic round them, not CUDA."""
-    runs = []
+@pytest.fixture
+def fake_cuda(monkeypatch):
+    """Sends a CPU model down the CUDA branches. A fake graph replays the last pass that ran while it was capturing."""
+    state = SimpleNamespace(fault=None, capturing=None, graphs=weakref.WeakSet(), replays=0)
+    forward = graphs.CudaGraphRunner._forward
 
-    def step():
-        runs.append(SamplerOutput((1, 1), torch.zeros(25, dtype=torch.uint8)))
-        if len(runs) == 2 and fault == "raises":
+    class Graph:
+        def __init__(self):
+            state.graphs.add(self)
+
+        def replay(self):
+            state.replays += 1
+            if self.fault != "differs":
+                forward(*self.arguments)
+
+    @contextlib.contextmanager
+    def capturing(graph, **_):
+        state.capturing, graph.fault = graph, state.fault
+        try:
+            yield
+        finally:
+            state.capturing = None
+
+    def recording(runner, *arguments):
+        if state.capturing is None:
+            return forward(runner, *arguments)
+        if state.fault == "raises":
             raise RuntimeError("operation not permitted when stream is capturing")
-        runs[-1].values.fill_(len(runs) if fault == "differs" else 1)
-        return runs[-1]
+        state.capturing.arguments = weakref.proxy(runner), *arguments
 
-    names = ["CUDAGraph", "graph", "graph_pool_handle", "Stream", "stream", "current_stream", "device"]
+    names = ["graph", "graph_pool_handle", "Stream", "stream", "current_stream", "device", "get_device_properties"]
     fakes = {name: mock.create_autospec(getattr(torch.cuda, name)) for name in names}
-    for name in ("graph", "stream", "device"):
+    fakes["Stream"].return_value.cuda_stream = 1  # set by the constructor, so the signature does not show it
+    fakes["graph"].side_effect = capturing
+    fakes["get_device_properties"].return_value.total_memory = 1e9
+    for name in ("stream", "device"):
         fakes[name].return_value = contextlib.nullcontext()
-    space = graphs.Workspace(torch.device("cuda", 0), graphs=True)
-    cause = "could not be captured: operation not permitted" if fault == "raises" else "other scores"
-    with mock.patch.multiple(torch.cuda, **fakes):
-        with pytest.warns(RuntimeWarning, match=cause) if fault else contextlib.nullcontext():
-            replay = space._capture(step, [])
-        assert replay() is runs[2 if fault else 1]
-    assert fakes["CUDAGraph"].return_value.replay.call_count == {None: 2, "raises": 0, "differs": 1}[fault]
+    for name, fake in {**fakes, "CUDAGraph": Graph}.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(graphs, "can_capture", lambda _: True)
+    monkeypatch.setattr(graphs.CudaGraphRunner, "_forward", recording)
+    return state
+
+
+@pytest.mark.parametrize("fault", [None, "raises", "differs"])
+def test_capture_checks_the_graph_and_says_when_it_gives_up(fake_cuda, fault):
+    """The CUDA calls are stand-ins with the real signatures: this covers our logic round them, not CUDA."""
+    model, fake_cuda.fault = copy.deepcopy(tiny("dream-tiny")), fault
+    options = {"gen_length": 4, "policy": "topk", "cache": "dual", "stop_at_eos": False}
+    cause = "could not be captured: operation not permitted" if fault == "raises" else "other logits"
+    with pytest.warns(RuntimeWarning, match=cause) if fault else contextlib.nullcontext():
+        result = dlmfast.decode(model, [1, 2], graphs=True, **options)
+    assert torch.equal(result.tokens, dlmfast.decode(model, [1, 2], graphs=False, **options).tokens)
+    assert fake_cuda.replays == {None: 5, "raises": 0, "differs": 1}[fault]
+
+
+def test_a_rejected_graph_lives_as_long_as_its_siblings(fake_cuda):
+    """Destroying it would free the cuBLAS workspace that they use."""
+    model = copy.deepcopy(tiny("llada-tiny"))
+    dlmfast.decode(model, [1], 2, graphs=True)
+    fake_cuda.fault = "differs"
+    with pytest.warns(RuntimeWarning, match="a step runs eagerly"):
+        dlmfast.decode(model, [1] * 40, 2, graphs=True)
+    torch.cuda.graph.reset_mock()
+    gc.collect()
+    assert len(fake_cuda.graphs) == 2
+    del graphs._idle[model]
+    gc.collect()
+    assert not fake_cuda.graphs
 
 
 @pytest.mark.gpu
@@ -185,4 +292,5 @@ def test_capture_checks_the_graph_and_says_when_it_gives_up(fault):
 def test_a_gpu_uses_triton_and_real_graphs_by_default():
     model = copy.deepcopy(tiny("dream-tiny", "triton"))
     assert dlmfast.decode(model, random_prompts(5, 9), 16, 8, cache="dual").backend == "triton"
-    assert {type(replay) for _, replay in graphs._idle[model].captured.values()} == {graphs.Replay}
+    captured = graphs._idle[model].captured.values()
+    assert captured and all(each.replay is not None for each in captured)

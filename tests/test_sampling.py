@@ -9,7 +9,7 @@ from support import BACKENDS, Scripted, device_of, interpreted, noise, random_pr
 import dlmfast
 from dlmfast import backends
 from dlmfast.backends.reference import TorchBackend
-from dlmfast.engine.sampling import Sampling
+from dlmfast.engine.sampler import Sampler
 from dlmfast.scoring.buffers import Banned, SamplerInput
 
 LOGITS = torch.tensor([2.0, 1.0, 0.5, -math.inf, 0.0, -1.0, -1.5, 9.0])
@@ -106,7 +106,7 @@ def test_bad_logits_are_reported_when_sampling(backend, options):
 )
 def test_ties_at_the_cut(options, kept):
     logits = torch.tensor([[0.1, 0.4, 0.2, 0.2, 0.1]]).log()
-    assert Sampling(1.0, **options).truncate(TorchBackend(), logits)[0].isfinite().nonzero().flatten().tolist() == list(
+    assert Sampler(1.0, **options).truncate(TorchBackend(), logits)[0].isfinite().nonzero().flatten().tolist() == list(
         kept
     )
 

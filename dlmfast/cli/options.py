@@ -23,10 +23,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(group, LoadConfig)
 
 
-def add_decoding_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_decoding_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...] = ()) -> argparse._ArgumentGroup:
     """All but --policy, whose form differs between commands; it belongs in the group returned."""
     group = parser.add_argument_group("decoding")
-    add_flags(group, DecodeParams, EngineConfig, skip=("policy",))
+    add_flags(group, DecodeParams, EngineConfig, skip=("policy", *skip))
     # The commands choose a length that suits the task or the bundled model, unless the user gives one.
     parser.set_defaults(gen_length=None)
     return group

@@ -2,121 +2,100 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..engine.decoder import Decoder
-from ..engine.forward import Forward, Plan, Query
-from ..engine.prompts import check_ids
-from ..engine.row import Row
-from ..engine.sampling import Sampling
-from ..policies.schedules import DreamSchedule
+from ..engine.engine import Engine
+from ..engine.prompts import check_ids, read_seeds
+from ..engine.sampler import new_generator
+from ..engine.wrapped_model import WrappedModel
+from ..models.info import ModelInfo, describe, unwrap
+from ..models.transformer import Transformer
+from ..options import DecodeParams, EngineConfig, split
 
 Hook = Callable[[int | None, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
-def place(grid: np.ndarray, columns: list[np.ndarray], rows: list[Row]) -> None:
-    for row in rows:
-        grid[row.index, columns[row.index]] = row.tokens
-
-
-class _HookedRow(Row):
-    """One block that spans the whole row and lasts all steps, since a hook may mask any position at any time."""
-
-    def __init__(self, row: Row, steps: int) -> None:
-        self.last_step = steps
-        super().__init__(row.index, row.tokens, (0, len(row.tokens)), len(row.tokens), row.mask_id)
-
-    def _move_on(self) -> None:
-        self.block_stop, self.done = self.stop, self.steps == self.last_step
-
-
 class Hooks:
-    """A `Forward` round another that calls the logits hook, and an `on_step` that calls the tokens hook."""
-
-    cached = False
+    """A hook may mask any position at any time, so each step is a new request for each row, on that step's logits."""
 
     def __init__(
         self,
-        decoder: Decoder,
+        model: Any,
+        info: ModelInfo,
         grid: np.ndarray,
-        columns: list[np.ndarray],
+        own: np.ndarray,
         on_logits: Hook | None,
         on_tokens: Hook | None,
     ) -> None:
-        self.decoder, self.grid, self.columns = decoder, grid, columns
+        """`own` marks the cells of `grid` that are not padding."""
+        self.model = WrappedModel(unwrap(model) if isinstance(unwrap(model), Transformer) else model, info)
+        self.info, self.grid, self.own = info, grid, own
         self.on_logits, self.on_tokens = on_logits, on_tokens
-        self.step: int | None = None
-        self.logits: torch.Tensor | None = None
 
-    def run(
-        self, rows: list[Row], schedule: DreamSchedule, sampling: Sampling, keep_history: bool
-    ) -> list[torch.Tensor] | None:
+    @torch.no_grad()
+    def run(self, keywords: dict[str, Any], sampler: Any, keep_history: bool) -> list[torch.Tensor] | None:
         """Decodes into the grid, and returns the history."""
-        self.rows: list[Row] = [_HookedRow(row, schedule.steps) for row in rows]
+        options, config = split(keywords, DecodeParams, EngineConfig)
+        seeds = read_seeds(options.pop("seed"), len(self.grid))
+        params, backend = DecodeParams(**options), EngineConfig(**config).backend
+        self._check_ids("the prompt")
+        self.info.check_length(int(self.own.sum(1).max()))
+        draws = params.temperature or "random" in params.policy.needs
+        streams = [new_generator(seed) if draws else None for seed in seeds]
         history = []
-
-        def wrap(inner: Forward) -> Forward:
-            self.inner = inner
-            return self
-
-        def after_step(_: list[Row]) -> None:
-            self._call_tokens_hook()
+        self._call_tokens_hook(None, None)
+        for step in range(params.policy.steps):
+            logits = self._logits(step)
+            # The engine is shown padding as a token that is no mask, so that it leaves it alone.
+            rows = np.where(self.own, self.grid, int(params.mask_id == 0))
+            masks = rows == params.mask_id
+            engine = self._engine(logits, masks.any(1), backend)
+            requests = [
+                engine.add_infill(row, sampler=sampler, random=stream, first_step=step, **options)
+                for row, stream in zip(rows, streams, strict=True)
+            ]
+            for _, result in engine.step():
+                if result.error is not None:
+                    raise result.error
+            self.grid[masks] = torch.cat([engine.abort(request).tokens for request in requests]).numpy()[masks]
+            self._call_tokens_hook(step, logits)
             if keep_history:
                 history.append(self._x())
-
-        self._call_tokens_hook()
-        self.decoder.run(self.rows, schedule, sampling, on_step=after_step, wrap=wrap)
         return history if keep_history else None
 
-    def fixed_shapes(self, queries: Sequence[Query]) -> bool:
-        return False
+    def _engine(self, logits: torch.Tensor, running: np.ndarray, backend: str) -> Engine:
+        def model(ids: torch.Tensor) -> torch.Tensor:
+            return logits if running.all() else logits[torch.from_numpy(running)]
 
-    def plan(self, queries: Sequence[Query], order: np.ndarray) -> Plan:
-        self.step = queries[0].row.steps
-        whole = [dataclasses.replace(query, wanted=np.arange(len(query.tokens))) for query in queries]
-        inner = self.inner.plan(whole, np.arange(sum(len(query.tokens) for query in whole)))
-        run = functools.partial(self._hooked_logits, inner.run, self._cells(whole), self._cells(queries)[order])
-        return Plan(run, inner.inputs)
+        return Engine(model, len(logits), backend=backend, info=describe(model, logits.device))
 
-    def _cells(self, queries: Sequence[Query]) -> torch.Tensor:
-        """The wanted positions, as indices into the flattened grid."""
-        width = self.grid.shape[1]
-        return torch.from_numpy(
-            np.concatenate([q.row.index * width + self.columns[q.row.index][q.wanted] for q in queries])
-        )
-
-    def _hooked_logits(
-        self, run: Callable[..., torch.Tensor], real: torch.Tensor, wanted: torch.Tensor, *inputs: torch.Tensor
-    ) -> torch.Tensor:
-        computed = run(*inputs)
+    def _logits(self, step: int) -> torch.Tensor:
+        """[batch, length, V], shifted, with zeros at the padding."""
+        rows = [line[cells] for line, cells in zip(self.grid, self.own, strict=True)]
+        computed = self.model.logits(rows, [np.arange(len(row)) for row in rows])
         logits = computed.new_zeros((*self.grid.shape, computed.shape[1]))
-        logits.flatten(0, 1)[real] = computed
+        logits[torch.from_numpy(self.own)] = computed
         del computed
-        if self.on_logits is not None:
-            logits = _checked("generation_logits_hook_func", self.on_logits(self.step, self._x(), logits), logits.shape)
-        self.logits = logits
-        return logits.flatten(0, 1)[wanted]
+        if self.on_logits is None:
+            return logits
+        return _checked("generation_logits_hook_func", self.on_logits(step, self._x(), logits), logits.shape)
 
-    def _call_tokens_hook(self) -> None:
-        place(self.grid, self.columns, self.rows)
+    def _call_tokens_hook(self, step: int | None, logits: torch.Tensor | None) -> None:
         if self.on_tokens is not None:
-            x = _checked(
-                "generation_tokens_hook_func", self.on_tokens(self.step, self._x(), self.logits), self.grid.shape
-            )
+            x = _checked("generation_tokens_hook_func", self.on_tokens(step, self._x(), logits), self.grid.shape)
             self.grid[:] = x.cpu().numpy()
-            for row in self.rows:
-                row.tokens[:] = self.grid[row.index, self.columns[row.index]]
-            check_ids("the tokens hook's result", [row.tokens for row in self.rows], self.decoder.info.vocab)
-        self.logits = None
+            self._check_ids("the tokens hook's result")
+
+    def _check_ids(self, name: str) -> None:
+        for index, (line, cells) in enumerate(zip(self.grid, self.own, strict=True)):
+            check_ids(name, index, line[cells], self.info.vocab)
 
     def _x(self) -> torch.Tensor:
-        return torch.tensor(self.grid, device=self.decoder.info.device)
+        return torch.tensor(self.grid, device=self.info.device)
 
 
 def _checked(hook: str, result: Any, shape: Sequence[int]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,15 +13,16 @@ import numpy as np
 import torch
 
 from ..backends.base import Backend
-from ..engine.decoder import Decoder
+from ..engine.api import run, submit
+from ..engine.processor import resolve_mask_id
 from ..engine.prompts import Prompts, read_prompts
-from ..engine.row import Row
-from ..engine.sampling import Sampling, with_logits
+from ..engine.sampler import Sampler, with_logits
+from ..models.info import ModelInfo, describe
 from ..policies.rules import Rule
-from ..policies.schedules import DreamSchedule, DreamSelector
+from ..policies.schedules import DreamSchedule
 from ..scoring.buffers import SamplerInput, SamplerOutput
 from ..utils.checks import integer, one_of, real, unknown
-from ._dream_hooks import Hooks, place
+from ._dream_hooks import Hooks
 
 __all__ = ["diffusion_generate"]
 
@@ -63,7 +65,7 @@ class _Output:
 
 
 @dataclass(frozen=True)
-class _DreamSampling(Sampling):
+class _DreamSampler(Sampler):
     """Scores the tempered, filtered logits, and leaves in `confidence` what `alg` ranks on."""
 
     alg: str = "origin"
@@ -109,37 +111,34 @@ def diffusion_generate(model: Any, inputs: Any = None, generation_config: Any = 
     prompts = _repeated(read_prompts("inputs", inputs, options["attention_mask"]), options["num_return_sequences"])
     hooks = options["generation_logits_hook_func"], options["generation_tokens_hook_func"]
     hooked = any(hook is not None for hook in hooks)
-    decoder = Decoder(
-        model,
-        prompts,
-        mask_id=options["mask_token_id"],
-        default_model_type="Dream",  # upstream shifts the logits of whatever model it is called on
-        backend=options["backend"],
-        seed=options["seed"],
-        graphs=False if hooked else options["graphs"],
-    )
+    # Upstream shifts the logits of whatever model it is called on.
+    info = describe(model, prompts.device, default_model_type="Dream")
+    mask_id = resolve_mask_id(info, options["mask_token_id"])
     one_of("alg", options["alg"], ["origin", "maskgit_plus", "topk_margin", "entropy"])
     steps, eps = integer("steps", options["steps"], least=1), real("eps", options["eps"], most=1)
     alg_temp = real("alg_temp", options["alg_temp"] or 0, ends="[)")
-    schedule = DreamSchedule(steps, eps, options["alg"], alg_temp, every_step=hooked)
-    temperature = 0.0 if options["temperature"] is None else options["temperature"]
-    sampling = _DreamSampling(temperature, options["top_p"], options["top_k"], alg=options["alg"])
+    sampler = functools.partial(_DreamSampler, alg=options["alg"])
+    keywords = {name: options[name] for name in ("top_p", "top_k", "seed", "backend", "graphs")}
+    keywords["temperature"] = 0.0 if options["temperature"] is None else options["temperature"]
+    keywords["policy"] = DreamSchedule(steps, eps, options["alg"], alg_temp, every_step=hooked)
+    keywords["mask_id"] = mask_id
 
     given = prompts.grid("inputs")
     new = _new_tokens(options, given.shape[1])
-    grid = np.concatenate([given, np.full((len(given), new), decoder.mask_id)], axis=1)
-    # Where each row's own tokens stand in the grid: its real prompt, then the answer.
-    columns = [np.r_[real, given.shape[1] : grid.shape[1]] for real in prompts.real]
-    rows = decoder.infill_rows([line[at] for line, at in zip(grid, columns, strict=True)], None)
+    grid = np.concatenate([given, np.full((len(given), new), mask_id)], axis=1)
+    # Which cells of the grid hold each row's own tokens: its real prompt, and the answer.
+    own = np.zeros(grid.shape, bool)
+    for line, part in zip(own, prompts.real, strict=True):
+        line[part] = line[given.shape[1] :] = True
 
     keep_history = options["return_dict_in_generate"] and options["output_history"]
     if hooked:
-        history = Hooks(decoder, grid, columns, *hooks).run(rows, schedule, sampling, keep_history)
+        history = Hooks(model, info, grid, own, *hooks).run(keywords, sampler, keep_history)
     else:
-        decoder.run(rows, schedule, sampling)
-        place(grid, columns, rows)
-        history = _history(decoder, grid, columns, rows, steps) if keep_history else None
-    sequences = torch.from_numpy(grid).to(decoder.info.device)
+        filled_at = _fill(model, info, grid, own, keywords, sampler)
+        final, when = (torch.from_numpy(array).to(info.device) for array in (grid, filled_at))
+        history = [final.masked_fill(when > step, mask_id) for step in range(steps)] if keep_history else None
+    sequences = torch.from_numpy(grid).to(info.device)
     return _Output(sequences, history) if options["return_dict_in_generate"] else sequences
 
 
@@ -171,14 +170,21 @@ def _new_tokens(options: dict[str, Any], prompt_length: int) -> int:
     return _DEFAULT_NEW_TOKENS
 
 
-def _history(
-    decoder: Decoder, grid: np.ndarray, columns: list[np.ndarray], rows: list[Row], steps: int
-) -> list[torch.Tensor]:
-    """The sequences after each step, rebuilt from when each position was filled."""
+def _fill(
+    model: Any, info: ModelInfo, grid: np.ndarray, own: np.ndarray, keywords: dict[str, Any], sampler: Any
+) -> np.ndarray:
+    """Fills the grid's masks. Returns the step that filled each cell, or -1, from which the history is rebuilt."""
+    rows = [line[cells] for line, cells in zip(grid, own, strict=True)]
+    engine, requests = submit(model, info, rows, keywords, infill=True, sampler=sampler)
+    step_of_commit: list[list[int]] = [[] for _ in requests]
+
+    def note_steps() -> None:
+        for request in engine.stepped:
+            step_of_commit[request.id].append(request.steps - 1)
+
     filled_at = np.full(grid.shape, -1)
-    for row in rows:
-        assert isinstance(row.selector, DreamSelector)
-        for step, picks in row.selector.commits:
-            filled_at[row.index, columns[row.index][row.start + picks]] = step
-    final, when = (torch.from_numpy(array).to(decoder.info.device) for array in (grid, filled_at))
-    return [final.masked_fill(when > step, decoder.mask_id) for step in range(steps)]
+    for index, result in enumerate(run(engine, requests, note_steps)):
+        grid[index, own[index]] = result.tokens[0].numpy()
+        # An order of -1 reads the last entry.
+        filled_at[index, own[index]] = np.array([*step_of_commit[index], -1])[result.order[0].numpy()]
+    return filled_at

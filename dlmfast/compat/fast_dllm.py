@@ -1,4 +1,4 @@
-"""Fast-dLLM's three samplers for LLaDA. Each returns `(ids, nfe)`: prompt and answer, and the model calls made."""
+"""Fast-dLLM's three samplers for LLaDA. Each returns `(ids, nfe)`: prompt and answer, and upstream's pass count."""
 
 from __future__ import annotations
 
@@ -7,14 +7,20 @@ from typing import Any
 
 import torch
 
-from ..engine.decoder import Decoder
+from ..engine.api import run, submit
 from ..engine.prompts import read_prompts
-from ..engine.sampling import Sampling
+from ..engine.result import Result
 from ..policies.schedules import LladaSchedule
 from ..utils.checks import integer, real
-from ._shared import LLADA_MASK_ID, is_random, with_answers
+from ._shared import describe_llada, is_random, with_answers
 
 __all__ = ["generate", "generate_with_dual_cache", "generate_with_prefix_cache"]
+
+
+def _upstream_passes(results: list[Result], block_length: int) -> int:
+    """Upstream's `nfe`. There a batch leaves a block together, so each block takes the passes of its slowest row."""
+    blocks = torch.cat([result.order for result in results]).split(block_length, dim=1)
+    return sum(int((block.amax(1) - block.amin(1)).max()) + 1 for block in blocks)
 
 
 def _sampler(name: str, cache: str | None, summary: str) -> Callable[..., tuple[torch.Tensor, int]]:
@@ -36,27 +42,28 @@ def _sampler(name: str, cache: str | None, summary: str) -> Callable[..., tuple[
     ) -> tuple[torch.Tensor, int]:
         prompts = read_prompts("prompt", prompt)
         given = prompts.grid("prompt")
-        decoder = Decoder(
-            model,
-            prompts,
-            mask_id=mask_id,
-            default_mask_id=LLADA_MASK_ID,
-            backend=backend,
-            cache=cache,
-            seed=seed,
-            graphs=graphs,
-        )
-        rows = decoder.answer_rows(gen_length, block_length)
+        info = describe_llada(model, prompts)
         schedule = LladaSchedule(
             integer("steps", steps, least=1),
-            rows[0].block_length,
+            integer("block_length", block_length, least=1),
             is_random(remasking),
             None if threshold is None else real("threshold", threshold),
             None if factor is None else real("factor", factor),
         )
-        # In lockstep, as upstream, so that `nfe` is both upstream's figure and the calls really made.
-        nfe = decoder.run(rows, schedule, Sampling(temperature), lockstep=True)
-        return with_answers(decoder, given, rows), nfe
+        options = {
+            "gen_length": gen_length,
+            "block_length": block_length,
+            "policy": schedule,
+            "mask_id": mask_id,
+            "stop_at_eos": False,
+            "temperature": temperature,
+            "seed": seed,
+            "cache": cache,
+            "backend": backend,
+            "graphs": graphs,
+        }
+        results = run(*submit(model, info, prompts.rows(), options))
+        return with_answers(given, results, info.device), _upstream_passes(results, schedule.block_length)
 
     sampler.__name__ = sampler.__qualname__ = name
     sampler.__doc__ = f"{summary} Returns (int64 [batch, prompt length + gen_length], forward passes)."

@@ -11,21 +11,20 @@ from typing import Any
 
 import torch
 
-from .. import policies
 from ..backends.base import Backend
-from ..engine.decoder import Decoder
+from ..engine.api import run, submit
 from ..engine.prompts import read_prompts
-from ..engine.sampling import Sampling
+from ..engine.sampler import Sampler
 from ..policies.base import Policy
 from ..policies.rules import Rule
 from ..policies.schedules import LladaSchedule
 from ..scoring.buffers import Banned, SamplerInput, SamplerOutput
 from ..utils.checks import integer, token_id
-from ._shared import LLADA_EOS_ID, LLADA_EOT_ID, LLADA_MASK_ID, is_random, with_answers
+from ._shared import LLADA_EOS_ID, LLADA_EOT_ID, describe_llada, is_random, with_answers
 
 
 @dataclass(frozen=True)
-class _UnrankedEnds(Sampling):
+class _UnrankedEnds(Sampler):
     """`confidence_eos_eot_inf`: the token is chosen as usual, then scored with the `unranked` ids at -inf."""
 
     unranked: Banned = field(default_factory=Banned)
@@ -78,32 +77,36 @@ def generate(
     """
     prompts = read_prompts("prompt", prompt, attention_mask)
     given = prompts.grid("prompt")
-    decoder = Decoder(
-        model,
-        prompts,
-        mask_id=mask_id,
-        default_mask_id=LLADA_MASK_ID,
-        backend=backend,
-        cache=cache,
-        cfg_scale=cfg_scale,
-        seed=seed,
-        graphs=graphs,
-    )
-    rows = decoder.answer_rows(gen_length, block_length)
-    schedule = LladaSchedule(integer("steps", steps, least=1), rows[0].block_length, is_random(remasking))
-    if policy is not None and schedule.random:
+    info = describe_llada(model, prompts)
+    steps, block_length = integer("steps", steps, least=1), integer("block_length", block_length, least=1)
+    schedule = LladaSchedule(steps, block_length, is_random(remasking))
+    if policy is not None and schedule.random_order:
         raise ValueError("policy and remasking='random' both choose the positions; pass one of them")
 
     def end(name: str, *candidates: int | None) -> int:
-        return token_id(name, next(each for each in candidates if each is not None), decoder.info.vocab)
+        return token_id(name, next(each for each in candidates if each is not None), info.vocab)
 
-    eos = (eos_id, *decoder.info.eos_ids, LLADA_EOS_ID)
-    sampling = Sampling(temperature, banned=Banned((end("eos_id", *eos),) if logits_eos_inf else ()))
+    eos = (eos_id, *info.eos_ids, LLADA_EOS_ID)
+    banned = [end("eos_id", *eos)] if logits_eos_inf else []
+    sampler: Callable[..., Sampler] = Sampler
     if confidence_eos_eot_inf:
-        unranked = {*sampling.banned.ids, end("eot_id", eot_id, decoder.info.eot_id, LLADA_EOT_ID)}
+        unranked = {*banned, end("eot_id", eot_id, info.eot_id, LLADA_EOT_ID)}
         # Upstream clears EOS in the noisy logits, which are the scored ones only at temperature 0.
-        unranked |= set() if sampling.temperature else {end("eos_id", *eos)}
-        sampling = _UnrankedEnds(temperature, banned=sampling.banned, unranked=Banned(tuple(sorted(unranked))))
+        unranked |= set() if temperature else {end("eos_id", *eos)}
+        sampler = functools.partial(_UnrankedEnds, unranked=Banned(tuple(sorted(unranked))))
 
-    decoder.run(rows, schedule if policy is None else policies.resolve(policy), sampling)
-    return with_answers(decoder, given, rows)
+    options = {
+        "gen_length": gen_length,
+        "block_length": block_length,
+        "policy": schedule if policy is None else policy,
+        "mask_id": mask_id,
+        "stop_at_eos": False,
+        "temperature": temperature,
+        "cfg_scale": cfg_scale,
+        "seed": seed,
+        "banned_ids": banned,
+        "cache": cache,
+        "backend": backend,
+        "graphs": graphs,
+    }
+    return with_answers(given, run(*submit(model, info, prompts.rows(), options, sampler=sampler)), info.device)

@@ -1,169 +1,213 @@
-"""Runs a step's device work: eagerly, or as a CUDA graph over fixed buffers that later calls use again."""
+"""Runs the transformer on its device: eagerly, or as CUDA graphs over fixed buffers that later calls use again.
+
+Only the forward pass is captured. The host launches the scoring kernels while the device is still busy with it, so
+they cost no time of their own, and one graph serves every policy and every sampling setting.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import bisect
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
+from ..models.forward_batch import ForwardBatch, Segment, pack, to_device, to_host_buffer, views
 from ..models.transformer import Transformer
-from ..scoring.buffers import SamplerOutput
 
-# A pass over more tokens is bound by arithmetic, not by launches. It runs eagerly at its exact size, which also
-# spares it the padding and the attention mask that a bucket would bring.
-GRAPH_TOKENS = 512
-# A workspace that collects more than this starts afresh.
-MAX_GRAPHS = 64
-
-StepFunction = Callable[..., SamplerOutput]
+# The token counts that a pass is padded to. Up to 128 tokens a pass is bound by reading the weights, so padding is
+# nearly free. Past the last size it is bound by arithmetic, not by launches, and runs eagerly at its exact size.
+GRAPH_SIZES = (32, 64, 128, 192, 256, 384, 512)
+# Graphs are void once the KV cache has moved, so under graphs it grows in steps of this many slots.
+CACHE_STEP = 2048
+# A KV cache above this share of the GPU's memory is freed after a call, together with its graphs.
+KEPT_CACHE_SHARE = 0.25
 
 _capture_lock = threading.Lock()  # torch allows one capture at a time in a process
-_idle: weakref.WeakKeyDictionary[Transformer, Workspace] = weakref.WeakKeyDictionary()
+_idle: weakref.WeakKeyDictionary[Transformer, CudaGraphRunner] = weakref.WeakKeyDictionary()
+_stream_owners: weakref.WeakValueDictionary[int, CudaGraphRunner] = weakref.WeakValueDictionary()
 
 
-def bucket(length: int) -> int:
-    """Rounds up to a multiple of 8, and past 64 to one of four sizes per doubling, so by at most a quarter."""
-    step = max(8, 1 << max(length - 1, 8).bit_length() - 3)
-    return -(-length // step) * step
+class EagerRunner:
+    """Owns the KV cache's tensor. It never holds the model, which could then not be freed."""
+
+    cache_step = 1
+
+    def __init__(self) -> None:
+        self.kv_cache: torch.Tensor | None = None
+        self.in_use = False  # whether a sequence may have keys in it
+
+    def run(self, model: Transformer, backend: str, segments: list[Segment], slots: int) -> torch.Tensor:
+        """The segments' logits. `slots` is the size of cache that they need, or 0 for none."""
+        longest = max(len(each.tokens) for each in segments), max(len(each.logit_offsets) for each in segments)
+        tensors: list[Any] = to_device(pack(segments), model.device)
+        return model.logits(ForwardBatch._make([*tensors, longest, self._cache(model, slots)]), backend)
+
+    def _cache(self, model: Transformer, slots: int) -> torch.Tensor | None:
+        if slots and (self.kv_cache is None or self.kv_cache.shape[3] < slots):
+            self._grow(model, slots)
+        self.in_use = True
+        return self.kv_cache if slots else None
+
+    def _grow(self, model: Transformer, slots: int) -> None:
+        arch = model.arch
+        # By at least a quarter, so that requests that arrive one by one cause few copies.
+        slots = slots if self.kv_cache is None else max(slots, self.kv_cache.shape[3] * 5 // 4)
+        old = self.kv_cache = self.kv_cache if self.in_use else None  # freed first, if nothing in it is needed
+        shape = (arch.layers, 2, arch.kv_heads, _round_up(slots, self.cache_step), arch.head_dim)
+        self.kv_cache = _buffer(shape, model.dtype, model.device)
+        if old is not None:
+            self.kv_cache[:, :, :, : old.shape[3]] = old
 
 
-def row_bucket(rows: int) -> int:
-    return 1 << (rows - 1).bit_length()
+class Captured(NamedTuple):
+    inputs: torch.Tensor  # the buffer that `batch` is a view of
+    batch: ForwardBatch
+    replay: Callable[[], None] | None  # None on a CPU, and where the capture failed: the same buffers run eagerly
 
 
-class Workspace:
-    """The device memory of one call: the KV cache, and the graphs that point into it."""
+class CudaGraphRunner(EagerRunner):
+    """Stays with its model between calls, and is lent to one engine at a time."""
 
-    def __init__(self, device: torch.device, graphs: bool) -> None:
-        self.device, self.graphs = device, graphs
-        self.cache: torch.Tensor | None = None
-        self.weights: Hashable = None
+    cache_step = CACHE_STEP
+
+    def __init__(self, model: Transformer) -> None:
+        super().__init__()
+        self.weights = _addresses(model)
+        # All graphs write their logits here, which spares each a buffer of its own.
+        self.logits = _buffer((GRAPH_SIZES[-1], model.arch.vocab), model.dtype, model.device)
+        self.stream: torch.cuda.Stream | None = None
         self._forget_graphs()
 
-    def cache_for(self, model: Transformer, slots: int) -> torch.Tensor:
-        if self.cache is None or self.cache.shape[3] < slots:
-            self._forget_graphs()
-            self.cache = None  # freed first
-            shape = (model.arch.layers, 2, model.arch.kv_heads, slots, model.arch.head_dim)
-            self.cache = torch.empty(shape, dtype=model.dtype, device=self.device)
-        return self.cache
+    @classmethod
+    def borrow(cls, model: Transformer) -> CudaGraphRunner:
+        runner = _idle.pop(model, None)
+        # A graph holds addresses, so it is void once the model has been moved or cast.
+        return runner if runner is not None and runner.weights == _addresses(model) else cls(model)
 
-    def launch(self, function: StepFunction, inputs: Sequence[np.ndarray], key: Hashable) -> SamplerOutput:
-        """Calls `function` on the int64 `inputs`, which reach the device in one copy that the host does not wait for.
+    def give_back(self, model: Transformer) -> None:
+        self.in_use = False
+        if self.kv_cache is None or self.kv_cache.nbytes <= KEPT_CACHE_SHARE * device_memory(model.device):
+            _idle[model] = self
 
-        With a key, the function of the first such call is captured and replayed. Read the output before the next call.
-        """
-        packed = _pack(inputs, self.device)
-        shapes = tuple(array.shape for array in inputs)
-        if key is None:
-            return function(*_unpack(packed.to(self.device, non_blocking=True), shapes))
-        if (key, shapes) not in self.captured:
-            if len(self.captured) >= MAX_GRAPHS:
-                self._forget_graphs()
-            buffer = packed.to(self.device, copy=True, non_blocking=True)
-            self.captured[key, shapes] = buffer, self._capture(function, _unpack(buffer, shapes))
-        buffer, replay = self.captured[key, shapes]
-        buffer.copy_(packed, non_blocking=True)
-        return replay()
+    def run(self, model: Transformer, backend: str, segments: list[Segment], slots: int) -> torch.Tensor:
+        wanted = sum(len(each.logit_offsets) for each in segments)
+        tokens = sum(len(each.tokens) for each in segments)
+        if max(tokens, wanted) > GRAPH_SIZES[-1]:
+            return super().run(model, backend, segments, slots)
+        kv_cache, sizes = self._cache(model, slots), graph_sizes(tokens, wanted, len(segments))
+        arrays = pack(segments, sizes)
+        inputs, key = to_host_buffer(arrays, model.device), (backend, bool(slots), sizes)
+        if key not in self.captured:
+            buffer = _buffer(inputs.shape, inputs.dtype, model.device).copy_(inputs)
+            batch = ForwardBatch._make([*views(buffer, arrays), sizes[:2], kv_cache])
+            replay = self._capture(lambda: self._forward(model, backend, batch), self.logits[:wanted])
+            self.captured[key] = Captured(buffer, batch, replay)
+        captured = self.captured[key]
+        captured.inputs.copy_(inputs, non_blocking=True)
+        if captured.replay is None:
+            self._forward(model, backend, captured.batch)
+        else:
+            with torch.cuda.device(model.device):
+                captured.replay()
+        return self.logits[:wanted]
+
+    def _forward(self, model: Transformer, backend: str, batch: ForwardBatch) -> None:
+        self.logits[: len(batch.logits_indices)] = model.logits(batch, backend)
+
+    def _grow(self, model: Transformer, slots: int) -> None:
+        self._forget_graphs()
+        super()._grow(model, slots)
 
     def _forget_graphs(self) -> None:
-        self.captured: dict[Hashable, tuple[torch.Tensor, Callable[[], SamplerOutput]]] = {}
+        # Destroying a graph frees the cuBLAS workspace that all graphs of its stream use (pytorch#193402). So the
+        # graphs of a stream are only ever dropped together, and a rejected one is kept until then.
+        self.captured: dict[Hashable, Captured] = {}
+        self.rejected: list[Any] = []
         self.pool: Any = None
 
-    def _capture(self, function: StepFunction, inputs: list[torch.Tensor]) -> Callable[[], SamplerOutput]:
-        def uncaptured() -> SamplerOutput:
-            return function(*inputs)
-
-        if self.device.type != "cuda":
-            return uncaptured  # the same function on the same buffers: how the tests check this path
-        with _capture_lock, torch.cuda.device(self.device):
-            # The graphs share one pool. That is safe in any order, since each result is read before the next replay.
-            self.pool = self.pool or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+    def _capture(self, forward: Callable[[], None], logits: torch.Tensor) -> Callable[[], None] | None:
+        """Captures a pass, and checks one replay against an eager run. Each run writes the same keys and values."""
+        if not can_capture(logits.device):
+            return None
+        with _capture_lock, torch.cuda.device(logits.device):
+            self.stream = self.stream or self._unshared_stream()
+            # The graphs share one pool. That is safe in any order, since none keeps anything there between replays.
+            self.pool = self.pool or torch.cuda.graph_pool_handle()
+            graph = torch.cuda.CUDAGraph()
+            self.rejected.append(graph)
             try:
-                return capture(uncaptured, *self.pool)
+                replay = capture(forward, self.pool, self.stream, graph)
+                expected = logits.clone()
+                logits.fill_(torch.nan)
+                replay()
+                # Loose, because a library may pick another order of summation under capture.
+                if not torch.allclose(logits, expected, rtol=0.02, atol=0.25, equal_nan=True):
+                    raise CaptureError("gave other logits than an eager run")
             except CaptureError as error:
                 warnings.warn(f"a step runs eagerly, because its CUDA graph {error}", RuntimeWarning, stacklevel=2)
-                self.pool = None  # torch frees a pool with its last graph, and the handle is then void
-                return uncaptured
+                self.pool = None  # a failed capture may leave its pool unusable
+                return None
+            self.rejected.pop()
+            return replay
+
+    def _unshared_stream(self) -> torch.cuda.Stream:
+        """torch hands out 32 streams in turn, and another runner's graphs may be dropped while ours live."""
+        streams = (torch.cuda.Stream() for _ in range(32))
+        stream = next((each for each in streams if each.cuda_stream not in _stream_owners), torch.cuda.Stream())
+        _stream_owners[stream.cuda_stream] = self
+        return stream
 
 
 class CaptureError(Exception):
     pass
 
 
-def capture(function: Callable[[], SamplerOutput], pool: Any, stream: torch.cuda.Stream) -> Replay:
-    """Captures a step, and checks one replay against an eager run. A step run twice writes the same cache twice."""
-    graph = torch.cuda.CUDAGraph()
+def capture(function: Callable[[], object], pool: Any, stream: torch.cuda.Stream, graph: Any = None) -> Callable:
+    """Runs `function` once, captures it, and returns what replays it. The caller keeps the tensors that it reads."""
+    graph = graph or torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     # This context also restores the caller's stream when a failed capture leaves torch's own context early.
     with torch.cuda.stream(stream):
-        _, expected, _ = function().read()  # also compiles the kernels and sets up cuBLAS, which a capture cannot
+        function()  # compiles the kernels and sets up cuBLAS, which a capture cannot
+        stream.synchronize()
         try:
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                output = function()
+                function()
         except torch.cuda.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise CaptureError(f"could not be captured: {error}") from error
-    replay = Replay(graph, output, function)
-    # Entropy, because unlike the token it does not jump when a library picks another order of summation.
-    if not np.allclose(replay().read()[1][2], expected[2], atol=0.05, equal_nan=True):
-        raise CaptureError("gave other scores than an eager run")
-    return replay
+    return graph.replay
 
 
-@dataclass(frozen=True)
-class Replay:
-    graph: torch.cuda.CUDAGraph
-    output: SamplerOutput
-    function: Callable[[], SamplerOutput]  # kept, because the graph reads tensors that only this holds
-
-    def __call__(self) -> SamplerOutput:
-        with torch.cuda.device(self.output.buffer.device):
-            self.graph.replay()
-        return self.output
+def graph_sizes(tokens: int, logits: int, segments: int) -> tuple[int, int, int]:
+    """The sizes that a pass is padded to. Few are distinct, since an unused segment or logit row costs little."""
+    tokens = GRAPH_SIZES[bisect.bisect_left(GRAPH_SIZES, max(tokens, logits))]
+    return tokens, min(tokens, 128) if logits <= 128 else tokens, _round_up(segments, max(4, tokens // 16))
 
 
-@contextlib.contextmanager
-def workspace(model: Any, device: torch.device, graphs: bool) -> Iterator[Workspace]:
-    """Lends the model's kept workspace, or a new one if another call holds it. After an error it is not kept."""
-    if not graphs:
-        yield Workspace(device, graphs=False)
-        return
-    # A graph holds addresses, so it is void once the model has been moved or cast.
-    weights = (device, model.dtype, *(weight.data_ptr() for weight in model.parameters() if not weight.is_mkldnn))
-    space = _idle.pop(model, None)
-    if space is None or space.weights != weights:
-        space = Workspace(device, graphs=True)
-        space.weights = weights
-    # Buffers made in a caller's inference mode could not be written by a later call outside it.
-    with torch.inference_mode(False), torch.no_grad():
-        yield space
-    _idle[model] = space
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
-def _pack(arrays: Sequence[np.ndarray], device: torch.device) -> torch.Tensor:
-    # Each array starts on 16 bytes, or Triton would compile its kernels anew for each alignment.
-    sizes = [array.size + array.size % 2 for array in arrays]
-    packed = torch.empty(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-    flat, offset = packed.numpy(), 0
-    for array, size in zip(arrays, sizes, strict=True):
-        flat[offset : offset + array.size] = array.ravel()
-        offset += size
-    return packed
+def device_memory(device: torch.device) -> float:
+    return torch.cuda.get_device_properties(device).total_memory if can_capture(device) else float("inf")
 
 
-def _unpack(packed: torch.Tensor, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
-    views, offset = [], 0
-    for shape in shapes:
-        size = torch.Size(shape).numel()
-        views.append(packed[offset : offset + size].view(shape))
-        offset += size + size % 2
-    return views
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+def _buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    # A tensor made in a caller's inference mode could not be written by a later call outside it.
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _addresses(model: Transformer) -> Hashable:
+    tensors = [*model.parameters(), *model.buffers()]
+    return model.device, model.dtype, *(tensor.data_ptr() for tensor in tensors if not tensor.is_mkldnn)

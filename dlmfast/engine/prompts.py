@@ -1,4 +1,4 @@
-"""Reads the caller's ids, in any accepted form, into private unpadded rows."""
+"""Reads the caller's ids and seeds, in any accepted form, into one of each for every row."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from ..utils.checks import integer
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,24 @@ def read_prompts(name: str, ids: Any, attention_mask: Any = None) -> Prompts:
     return Prompts([row.astype(np.int64) for row in given], real, single, device)
 
 
-def check_ids(name: str, rows: list[np.ndarray], vocab: int | None) -> None:
-    for index, row in enumerate(rows):
-        outside = row[(row < 0) | (row >= (np.inf if vocab is None else vocab))]
-        if len(outside):
-            size = "" if vocab is None else f" of {vocab} tokens"
-            raise ValueError(f"row {index} of {name} holds the id {outside[0]}, outside the vocabulary{size}")
+def check_ids(name: str, index: int, row: np.ndarray, vocab: int | None) -> None:
+    outside = row[(row < 0) | (row >= (np.inf if vocab is None else vocab))]
+    if len(outside):
+        size = "" if vocab is None else f" of {vocab} tokens"
+        raise ValueError(f"row {index} of {name} holds the id {outside[0]}, outside the vocabulary{size}")
+
+
+def read_seeds(seed: Any, rows: int) -> list[Any]:
+    """One seed for each row, from a list of them, or from the first row's."""
+    if seed is None:
+        return [None] * rows
+    seed = seed.tolist() if isinstance(seed, torch.Tensor | np.ndarray) else seed
+    if not isinstance(seed, list | tuple | range):
+        first = integer("seed", seed, most=None)
+        return list(range(first, first + rows))
+    if len(seed) != rows:
+        raise ValueError(f"seed must be one integer, or one for each of the {rows} rows, not {len(seed)}")
+    return [integer("seed", each, most=None) for each in seed]
 
 
 def _as_rows(name: str, value: Any) -> tuple[list[np.ndarray], bool]:

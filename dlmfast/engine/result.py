@@ -1,15 +1,15 @@
-"""What `decode` and `infill` return, and what `on_step` receives."""
+"""What `decode`, `infill` and `Engine.step` return, and what `on_step` receives."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """The tensors are on the prompt's device. From `infill`, the first three have the shape of its input."""
+    """The tensors are on the prompt's device. From `infill`, those by position have the shape of its input."""
 
     tokens: torch.Tensor  # [batch, gen_length]: the answer alone
     order: torch.Tensor  # which committing step filled each position, from 0; -1 if none did
@@ -18,15 +18,19 @@ class Result:
     forwards: torch.Tensor  # [batch]: the forward passes that the row took part in
     seconds: float
     backend: str  # the one that ran
+    # The logarithm of `confidence`, also where that rounds to 0 or 1. 0 where `order` is -1.
+    logprobs: torch.Tensor = field(default_factory=lambda: torch.empty(0))
+    finish_reasons: tuple[str | None, ...] = ()  # for each row, as `Request.finish_reason`
+    error: Exception | None = None  # why an engine's request failed; `decode` and `infill` raise it instead
 
     @property
     def srr(self) -> float:
-        """Committed positions per forward pass, summed over rows."""
+        """The step reduction ratio: committed positions per forward pass, summed over rows."""
         return self._committed / max(int(self.forwards.sum()), 1)
 
     @property
     def tps(self) -> float:
-        """Committed positions per second."""
+        """Tokens per second: committed positions over the wall time."""
         return self._committed / self.seconds
 
     @property

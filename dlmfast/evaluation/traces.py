@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from ..diagnostics.machine import processor_name
-from ..engine.decoder import Decoder
-from ..engine.prompts import read_prompts
-from ..engine.row import Row
-from ..engine.sampling import Sampling
+from ..engine.api import submit
+from ..engine.engine import Engine
+from ..engine.request import Request
+from ..engine.result import Result
 from ..models.info import describe, unwrap
 from ..models.transformer import Transformer
 from ..utils import text
@@ -80,84 +80,76 @@ class Tracer:
             self._warm_up(jobs)
         seconds = [0.0] * len(jobs)
         clock = time.perf_counter()
-        decoder, rows = self._rows(jobs)
-
-        def on_step(group: list[Row]) -> None:
-            nonlocal clock
+        engine, _ = self._submit(jobs)
+        while engine.busy:
+            self._step(engine)
             # Each pass ends in a read from the device, so the clock needs no other synchronisation.
-            share = (time.perf_counter() - clock) / len(group)
-            for row in group:
-                job = jobs[row.index]
-                seconds[row.index] += share
-                stopped = not row.done and job.bar is not None and self._falls_under(row, job.bar)
-                if row.done or stopped:
-                    row.done = True
-                    finish(job, self._trace(row, seconds[row.index], stopped, decoder.backend.name))
+            share = (time.perf_counter() - clock) / len(engine.stepped)
+            for request in engine.stepped:
+                job = jobs[request.id]
+                seconds[request.id] += share
+                if request.finish_reason is None and job.bar is not None and self._falls_under(request, job.bar):
+                    engine.abort(request)
+                if request.finish_reason is not None:
+                    finish(job, self._trace(request, seconds[request.id]))
             clock = time.perf_counter()  # grading and writing are not decoding
-
-        self._run(decoder, rows, on_step)
 
     def _warm_up(self, jobs: Sequence[Job]) -> None:
         """A GPU compiles kernels and captures graphs for each shape that it meets, so it gets a whole batch."""
-        decoder, rows = self._rows(sorted(jobs, key=lambda job: -len(job.prompt))[: self.settings.batch_size])
+        engine, _ = self._submit(sorted(jobs, key=lambda job: -len(job.prompt))[: self.settings.batch_size])
         passes = math.inf if self.info.device.type == "cuda" else WARMUP_PASSES
-
-        def on_step(group: list[Row]) -> None:
-            for row in group:
-                row.done |= row.forwards >= passes
-
-        self._run(decoder, rows, on_step)
+        while engine.busy and passes:
+            self._step(engine)
+            passes -= 1
+        engine.abort_all()
         self.warm = True
 
-    def _rows(self, jobs: Sequence[Job]) -> tuple[Decoder, list[Row]]:
+    def _submit(self, jobs: Sequence[Job]) -> tuple[Engine, list[Request]]:
         settings = self.settings
-        seeds = [trace_seed(settings.seed, job.index, job.trace_id) for job in jobs] if settings.temperature else 0
-        decoder = Decoder(
-            self.model,
-            read_prompts("prompt", [np.array(job.prompt, np.int64) for job in jobs]),
-            mask_id=self.mask_id,
-            backend=settings.backend,
-            cache=settings.cache,
-            cfg_scale=settings.cfg_scale,
-            seed=seeds,
-            batch_size=settings.batch_size,
-            graphs=settings.graphs,
-        )
-        ends = () if self.plan.task.as_paper else self.info.end_ids
-        return decoder, decoder.answer_rows(self.plan.gen_length, self.plan.block_length, ends)
+        names = ("backend", "cache", "cfg_scale", "batch_size", "graphs", "temperature", "top_p", "top_k")
+        options = {name: getattr(settings, name) for name in names} | {
+            "gen_length": self.plan.gen_length,
+            "block_length": self.plan.block_length,
+            "policy": self.policy,
+            "mask_id": self.mask_id,
+            "stop_at_eos": not self.plan.task.as_paper,
+            "seed": [trace_seed(settings.seed, job.index, job.trace_id) for job in jobs],
+        }
+        return submit(self.model, self.info, [np.array(job.prompt, np.int64) for job in jobs], options)
 
-    def _run(self, decoder: Decoder, rows: list[Row], on_step: Callable[[list[Row]], None]) -> None:
-        sampling = Sampling(self.settings.temperature, self.settings.top_p, self.settings.top_k)
-        decoder.run(rows, self.policy, sampling, on_step=on_step)
+    def _step(self, engine: Engine) -> None:
+        for _, result in engine.step():
+            if result.error is not None:
+                raise result.error
 
-    def _confidence(self, row: Row, end_tokens: bool = False) -> np.ndarray:
+    def _confidence(self, result: Result, end_tokens: bool = False) -> np.ndarray:
         """In the order of the commits. End tokens are padding, of which a model is always sure."""
-        counted = row.order >= 0
-        for end in () if end_tokens else self.info.end_ids:
-            counted &= row.tokens != end
-        return row.confidence[counted][np.argsort(row.order[counted], kind="stable")]
+        tokens, order, confidence = (each[0].numpy() for each in (result.tokens, result.order, result.confidence))
+        counted = (order >= 0) & ~np.isin(tokens, () if end_tokens else self.info.end_ids)
+        return confidence[counted][np.argsort(order[counted], kind="stable")]
 
-    def _falls_under(self, row: Row, bar: float) -> bool:
-        return self.plan.strategy.falls_under(self._confidence(row), bar)
+    def _falls_under(self, request: Request, bar: float) -> bool:
+        return self.plan.strategy.falls_under(self._confidence(request.result()), bar)
 
-    def _trace(self, row: Row, seconds: float, stopped: bool, backend: str) -> Trace:
-        ids = row.tokens[row.start :].tolist()
-        answer = [token for token in text.before_end(ids, self.info.end_ids) if token != row.mask_id]
-        positions, confidence = int(np.count_nonzero(row.order >= 0)), self._confidence(row)
+    def _trace(self, request: Request, seconds: float) -> Trace:
+        result = request.result()
+        ids = result.tokens[0].tolist()
+        answer = [token for token in text.before_end(ids, self.info.end_ids) if token != self.mask_id]
+        positions, confidence = int((result.order >= 0).sum()), self._confidence(result)
         written = self._paper_text(ids) if self.plan.task.as_paper else text.to_text(self.tokenizer, answer)
         return Trace(
             text=cut(written, self.plan.prompter.stops),
-            confidence=confidence if len(confidence) else self._confidence(row, end_tokens=True),
-            stopped="confidence" if stopped else "end" if positions < len(ids) else None,
+            confidence=confidence if len(confidence) else self._confidence(result, end_tokens=True),
+            stopped="confidence" if request.finish_reason == "abort" else "end" if positions < len(ids) else None,
             budget=len(ids),
             positions=positions,
             tokens=len(answer),
-            steps=row.steps,
-            forwards=row.forwards,
+            steps=request.steps,
+            forwards=request.forwards,
             seconds=seconds,
-            tflops=self.shape.by_layer(row.work) / 1e12 if self.shape else None,
-            tflops_2n=self.shape.rule_of_thumb(row.work) / 1e12 if self.shape else None,
-            backend=backend,
+            tflops=self.shape.by_layer(request.work) / 1e12 if self.shape else None,
+            tflops_2n=self.shape.rule_of_thumb(request.work) / 1e12 if self.shape else None,
+            backend=result.backend,
         )
 
     def _paper_text(self, ids: list[int]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..engine.sampling import guide
+from ..engine.sampler import guide
 from ..models.info import ModelInfo
 
 

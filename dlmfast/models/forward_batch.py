@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,3 +63,31 @@ def pack(segments: Sequence[Segment], sizes: tuple[int, int, int] | None = None)
         token, logit = token + length, logit + wanted
     slot_mapping[token:] = np.arange(token, tokens) if segments[0].first_slot is None else PADDING_SLOT
     return [input_ids, positions, slot_mapping, key_counts, logits_indices, spans]
+
+
+def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[torch.Tensor]:
+    """The int64 arrays as tensors. They reach a GPU in one copy, which the host does not wait for."""
+    if device.type == "cpu":
+        return [torch.from_numpy(array) for array in arrays]
+    return views(to_host_buffer(arrays, device).to(device, non_blocking=True), arrays)
+
+
+def to_host_buffer(arrays: Sequence[np.ndarray], device: torch.device) -> torch.Tensor:
+    """The int64 arrays end to end, in memory that `device` can copy from by itself."""
+    offsets = _offsets(arrays)
+    buffer = torch.empty(offsets[-1], dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    flat = buffer.numpy()
+    for array, offset in zip(arrays, offsets, strict=False):
+        flat[offset : offset + array.size] = array.ravel()
+    return buffer
+
+
+def views(buffer: torch.Tensor, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
+    """The parts of a buffer that `to_host_buffer` has laid out for arrays of these shapes."""
+    parts = zip(arrays, _offsets(arrays), strict=False)
+    return [buffer[offset : offset + array.size].view(array.shape) for array, offset in parts]
+
+
+def _offsets(arrays: Sequence[np.ndarray]) -> list[int]:
+    # Each array starts on 16 bytes, or Triton would compile its kernels anew for each alignment.
+    return list(itertools.accumulate((array.size + array.size % 2 for array in arrays), initial=0))

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import dlmfast
-from dlmfast.engine.row import Work
+from dlmfast.engine.sequence import Work
 from dlmfast.evaluation import evaluate, traces
 from dlmfast.evaluation.flops import read_shape
 from dlmfast.evaluation.metrics import wilson

@@ -1,25 +1,24 @@
-"""Forward passes of any other model: an official object, a masked LM, or a callable from ids to logits."""
+"""Forward passes of a wrapped model: an official object, a masked LM, or any callable from ids to logits."""
 
 from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from ..backends.cudnn import without_cudnn_attention
 from ..models import masked_lm
-from ..models.info import ModelInfo
+from ..models.info import ModelInfo, unwrap
+from ..models.transformer import Transformer
 from ..utils.checks import token_id
-from .forward import Plan, Query, padded
+from .native_model import Query
 
 
-class ForeignForward:
-    cached = False
-
+class WrappedModel:
     def __init__(self, model: Any, info: ModelInfo) -> None:
         self.model, self.info = model, info
         self.narrow = masked_lm.can_narrow(model)
@@ -28,36 +27,36 @@ class ForeignForward:
         ):
             warnings.warn("the model's dropout is on, so its tokens are random; call model.eval()", stacklevel=5)
 
-    def fixed_shapes(self, queries: Sequence[Query]) -> bool:
-        return False
-
-    def plan(self, queries: Sequence[Query], order: np.ndarray) -> Plan:
+    def __call__(self, queries: list[Query]) -> torch.Tensor:
         for query in queries:
             length = len(query.tokens)
-            query.row.work.add(length, length, length, len(query.wanted) if self.narrow else length)
-        return Plan(functools.partial(self._run, queries, order))
+            query.sequence.work.add(length, length, length, len(query.wanted) if self.narrow else length)
+        return self.logits([query.tokens for query in queries], [query.wanted for query in queries])
 
-    def _run(self, queries: Sequence[Query], order: np.ndarray) -> torch.Tensor:
-        lengths = np.array([len(query.tokens) for query in queries])
-        line = np.repeat(np.arange(len(queries)), [len(query.wanted) for query in queries])[order]
-        source = np.maximum(np.concatenate([query.wanted for query in queries])[order] - self.info.shift, 0)
+    def logits(self, rows: list[np.ndarray], wanted: list[np.ndarray]) -> torch.Tensor:
+        """[M, V]: the predictions for each row's wanted positions, end to end."""
+        lengths = np.array([len(row) for row in rows])
+        line = np.repeat(np.arange(len(rows)), [len(each) for each in wanted])
+        source = np.maximum(np.concatenate(wanted) - self.info.shift, 0)
         if lengths.min() == lengths.max() or self._ignores_padding:
-            return self._logits([query.tokens for query in queries], line, source)
+            return self._logits(rows, line, source)
 
         # Rows of unequal length go apart: padding is the one thing that could make a row differ from itself alone.
         parts, places = [], []
         for length in np.unique(lengths):
             members, mine = np.flatnonzero(lengths == length), np.flatnonzero(lengths[line] == length)
-            rows = [queries[i].tokens for i in members.tolist()]
-            parts.append(self._logits(rows, np.searchsorted(members, line[mine]), source[mine]))
+            alike = [rows[i] for i in members.tolist()]
+            parts.append(self._logits(alike, np.searchsorted(members, line[mine]), source[mine]))
             places.append(mine)
         return torch.cat(parts)[torch.from_numpy(np.argsort(np.concatenate(places)))]
 
     def _logits(self, rows: list[np.ndarray], line: np.ndarray, source: np.ndarray) -> torch.Tensor:
         """Logits [len(line), V] at these lines and positions of the rows, which are padded on the right."""
         lengths = np.array([len(row) for row in rows])
-        ids = padded(rows, (len(rows), lengths.max()), self.info.pad_id or 0)
-        real = None if lengths.min() == lengths.max() else np.arange(lengths.max()) < lengths[:, None]
+        inside = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.full(inside.shape, self.info.pad_id or 0, np.int64)
+        ids[inside] = np.concatenate(rows)
+        real = None if lengths.min() == lengths.max() else inside
         if self.narrow:
             index = torch.from_numpy(line * ids.shape[1] + source).to(self.info.device)
             return self._call(masked_lm.narrowed(self.model, index), ids, real, (1, len(index)))[0]
@@ -67,13 +66,14 @@ class ForeignForward:
         options = {}
         if real is not None:
             mask = torch.from_numpy(real).to(self.info.device)
-            # Dream hands its mask to SDPA unconverted, so it must be bool [R, 1, T, T].
-            dream = self.info.family == "dream"
-            options["attention_mask"] = mask[:, None, None].expand(-1, 1, ids.shape[1], -1) if dream else mask.long()
+            # Dream's official class hands its mask to SDPA unconverted, so it must be bool [R, 1, T, T].
+            square = self.info.decoding.square_mask and not isinstance(unwrap(self.model), Transformer)
+            options["attention_mask"] = mask[:, None, None].expand(-1, 1, ids.shape[1], -1) if square else mask.long()
         # A bare callable does not tell its vocabulary, so its ids can only be checked by what it does with them.
         largest = int(ids.max()) if self.info.vocab is None else 0
         try:
-            output = model(torch.from_numpy(ids).to(self.info.device), **options)
+            with without_cudnn_attention(self.info.device):
+                output = model(torch.from_numpy(ids).to(self.info.device), **options)
         except IndexError as error:
             if self.info.vocab is not None:
                 raise

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,29 +12,29 @@ import torch
 from ..backends.base import Backend
 from ..policies.rules import Rule
 from ..scoring.buffers import Banned, SamplerInput, SamplerOutput
-from ..utils.checks import integer, real
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """The filters choose the token; all scores come from the unfiltered logits. The drop-ins override `decide`."""
+class Sampler:
+    """The filters choose the token; all scores come from the unfiltered logits. The drop-ins override `decide`.
+
+    The requests of a pass whose samplers are equal are scored together.
+    """
 
     temperature: float = 0.0
     top_p: float | None = None
     top_k: int | None = None
     banned: Banned = field(default_factory=Banned)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "temperature", real("temperature", self.temperature, ends="[)"))
-        if self.top_p is not None:
-            top_p = real("top_p", self.top_p, most=1, ends="(]")
-            object.__setattr__(self, "top_p", None if top_p == 1 else top_p)
-        if self.top_k is not None:
-            object.__setattr__(self, "top_k", integer("top_k", self.top_k, least=1))
+    mask_id: int = -1
+    cfg_scale: float = 0.0
 
     @property
     def filters(self) -> bool:
         return self.top_p is not None or self.top_k is not None
+
+    def at_step(self, step: int) -> Sampler:
+        """The sampler of a request that has taken this many steps, for a subclass that changes as it goes."""
+        return self
 
     def decide(self, backend: Backend, job: SamplerInput, rule: Rule | None) -> SamplerOutput:
         """All rows of `job.logits` are views of one [M, V]."""
@@ -65,18 +64,11 @@ def guide(logits: torch.Tensor, cfg_scale: float) -> torch.Tensor:
     return guided.masked_fill_(conditional == -math.inf, -math.inf)
 
 
-def read_seeds(seed: Any, rows: int) -> list[int] | None:
-    if seed is None:
-        return None
-    seed = seed.tolist() if isinstance(seed, torch.Tensor | np.ndarray) else seed
-    if not isinstance(seed, list | tuple | range):
-        first = integer("seed", seed, most=None)
-        return list(range(first, first + rows))
-    if len(seed) != rows:
-        raise ValueError(f"seed must be one integer, or one for each of the {rows} rows, not {len(seed)}")
-    return [integer("seed", each, most=None) for each in seed]
+def new_generator(seed: int | None) -> np.random.Generator:
+    """Each request has a stream of its own, so that its draws depend neither on its neighbours nor on the back end."""
+    return np.random.default_rng(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)
 
 
-def generators(seeds: list[int] | None, rows: int) -> list[np.random.Generator]:
-    """One stream for each row, so that its draws do not depend on its neighbours, nor on the back end."""
-    return [np.random.default_rng(seed) for seed in seeds or torch.randint(2**62, (rows,), device="cpu").tolist()]
+def spawn_seed(seed: int, *path: int) -> int:
+    """A seed whose stream is independent of that of any other `seed` or `path`, however near they are."""
+    return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1, np.uint64)[0])

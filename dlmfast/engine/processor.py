@@ -1,0 +1,142 @@
+"""Checks a request against the model, fills in the model's defaults, and builds its `Sequence`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import policies
+from ..backends.base import Backend
+from ..backends.policy_state import PolicyState
+from ..models.info import ModelInfo
+from ..options import DecodeParams
+from ..scoring.buffers import Banned
+from ..utils.checks import token_id
+from ..utils.limits import MAX_LENGTH
+from .blocks import BlockGrid
+from .prompts import check_ids, read_prompts
+from .sampler import Sampler, new_generator
+from .sequence import Sequence
+
+# For a model whose family has no defaults of its own.
+BLOCK_LENGTH = 128
+POLICY = "dico"
+
+
+class Processor:
+    def __init__(self, info: ModelInfo, backend: Backend) -> None:
+        self.info, self.backend = info, backend
+        self.count = self.longest = 0
+
+    def sequence(
+        self,
+        ids: Any,
+        params: DecodeParams,
+        infill: bool,
+        make_sampler: Callable[..., Sampler],
+        random: np.random.Generator | None = None,
+        first_step: int = 0,
+    ) -> Sequence:
+        """Raises ValueError for a bad request, and then leaves no trace of it."""
+        mask_id = resolve_mask_id(self.info, params.mask_id)
+        end_ids = self._end_ids(params, mask_id)
+        if params.banned_ids:
+            token_id("banned_ids", params.banned_ids[-1], self.info.vocab)
+        given = self._ids("tokens" if infill else "prompt", ids)
+        grid = self._infill_grid(given, params, mask_id) if infill else self._answer_grid(len(given), params)
+        self._check_length(grid.length)
+        tokens = np.concatenate([given, np.full(grid.length - len(given), mask_id)])
+        answer_stop = grid.stop if infill else grid.start + params.gen_length
+
+        policy = policies.resolve(self.info.decoding.policy or POLICY if params.policy is None else params.policy)
+        banned, top_p = Banned(params.banned_ids), None if params.top_p == 1 else params.top_p
+        sampler = make_sampler(params.temperature, top_p, params.top_k, banned, mask_id, params.cfg_scale)
+        constrain = None if params.constraint is None else self._constrain(params, grid, mask_id, end_ids, infill)
+        state = PolicyState(policy, self.backend, mask_id, banned)
+        # A request that draws nothing leaves torch's generator alone.
+        if random is None and (params.temperature or "random" in policy.needs):
+            random = new_generator(params.seed)
+        stops = params.stop_at_eos and not infill
+        self.count += 1
+        return Sequence(
+            self.count - 1,
+            tokens,
+            grid,
+            answer_stop,
+            sampler,
+            state,
+            frozenset(end_ids),
+            stops,
+            random,
+            constrain,
+            first_step,
+        )
+
+    def _ids(self, name: str, ids: Any) -> np.ndarray:
+        rows = read_prompts(name, ids).rows()
+        if len(rows) != 1:
+            raise ValueError(f"a request is one row of ids, and {name} has {len(rows)}; add them one by one")
+        check_ids("the prompt", self.count, rows[0], self.info.vocab)
+        return rows[0]
+
+    def _end_ids(self, params: DecodeParams, mask_id: int) -> tuple[int, ...]:
+        if params.eos_id is None:
+            return self.info.end_ids
+        if mask_id in params.eos_id:
+            raise ValueError(f"eos_id {mask_id} is the mask token, which is never committed")
+        return tuple(token_id("eos_id", each, self.info.vocab) for each in params.eos_id)
+
+    def _answer_grid(self, prompt_length: int, params: DecodeParams) -> BlockGrid:
+        block_length = params.block_length or self.info.decoding.block_length or BLOCK_LENGTH
+        length = prompt_length + params.gen_length
+        if self.info.decoding.block_grid == "absolute":
+            length += -length % block_length  # the last block is decoded whole
+        return self._grid(length, prompt_length, length, block_length, params)
+
+    def _infill_grid(self, tokens: np.ndarray, params: DecodeParams, mask_id: int) -> BlockGrid:
+        """From the first mask to the last: one block, unless the caller or the attention pattern says otherwise."""
+        decoding, masks = self.info.decoding, np.flatnonzero(tokens == mask_id)
+        start, stop = (int(masks[0]), int(masks[-1]) + 1) if len(masks) else (0, 0)
+        default = decoding.block_length or BLOCK_LENGTH if decoding.block_causal else max(len(tokens), 1)
+        return self._grid(len(tokens), start, stop, params.block_length or default, params)
+
+    def _grid(self, length: int, start: int, stop: int, block_length: int, params: DecodeParams) -> BlockGrid:
+        # A family's sub-blocks belong to its default block: a caller who sets the block gets just that.
+        default = self.info.decoding.sub_block_length if params.block_length is None else None
+        sub_block_length = min(params.sub_block_length or default or block_length, block_length)
+        return BlockGrid(self.info.decoding, length, start, stop, block_length, sub_block_length)
+
+    def _check_length(self, length: int) -> None:
+        if length > MAX_LENGTH:
+            raise ValueError(f"prompt and answer are {length:,} tokens long, and the limit is {MAX_LENGTH:,}")
+        # Only a new longest request is checked, so that a batch past the nominal length does not warn for each row.
+        if length > self.longest:
+            self.info.check_length(length)
+            self.longest = length
+
+    def _constrain(
+        self, params: DecodeParams, grid: BlockGrid, mask_id: int, end_ids: tuple[int, ...], infill: bool
+    ) -> Callable[..., Any]:
+        if infill:
+            raise ValueError("infilling takes no constraint")
+        if not callable(getattr(params.constraint, "bind", None)):
+            raise ValueError(f"constraint must be a dlmfast.Constraint, not {params.constraint!r}")
+        bound = params.constraint.bind(
+            gen_length=params.gen_length,
+            block_length=grid.sub_block_length,
+            vocab=self.info.vocab,
+            mask_id=mask_id,
+            end_ids=end_ids,
+            banned_ids=params.banned_ids,
+        )
+        return functools.partial(bound.apply, self.backend)
+
+
+def resolve_mask_id(info: ModelInfo, mask_id: int | None) -> int:
+    mask_id = info.mask_id if mask_id is None else mask_id
+    if mask_id is None:
+        raise ValueError("the model does not tell its mask token; pass mask_id (a tokenizer's mask_token_id)")
+    return token_id("mask_id", mask_id, info.vocab)

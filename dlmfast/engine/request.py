@@ -1,0 +1,88 @@
+"""What `Engine.add` returns: a client's view of one request."""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+import torch
+
+from ..scoring.scores import BlockScores
+from .result import Result, Step
+from .sequence import Sequence, Work
+
+
+class Request:
+    """Read-only for clients. Positions count from the answer's start; for infilling, from the row's."""
+
+    def __init__(self, sequence: Sequence, shown: slice, backend: str) -> None:
+        self.id = sequence.index  # 0, 1, ... in the order of arrival
+        self.finish_reason: str | None = None  # "stop" (the answer holds an end token), "length", "abort" or "error"
+        self._sequence, self._shown, self._backend = sequence, shown, backend
+        self._error: Exception | None = None
+        self._added, self._finished = time.perf_counter(), 0.0
+
+    def __repr__(self) -> str:
+        return f"Request(id={self.id}, steps={self.steps}, finish_reason={self.finish_reason!r})"
+
+    @property
+    def steps(self) -> int:
+        return self._sequence.steps
+
+    @property
+    def forwards(self) -> int:
+        return self._sequence.forwards
+
+    @property
+    def work(self) -> Work:
+        return self._sequence.work
+
+    def settled(self) -> list[int]:
+        """The answer's first tokens, as far as they can no longer change. They are not cut at an end token."""
+        return self._sequence.settled().tolist()
+
+    def result(self) -> Result:
+        """The result so far, as a batch of one row. Where nothing is committed yet, it holds the mask id."""
+        tokens, order, scores = self._arrays()
+        logprobs = np.where(order < 0, np.float32(0), -np.logaddexp(np.float32(0), -scores.log_odds))
+        return Result(
+            _row(tokens),
+            _row(order),
+            _row(scores.confidence),
+            torch.from_numpy(np.array([self.steps])),
+            torch.from_numpy(np.array([self.forwards])),
+            (self._finished or time.perf_counter()) - self._added,
+            self._backend,
+            _row(logprobs),
+            (self.finish_reason,),
+            self._error,
+        )
+
+    def last_step(self) -> Step:
+        """What the last forward pass did, as a `Step` of one row."""
+        sequence = self._sequence
+        tokens, order, scores = self._arrays()
+        phase, zones = None, []
+        if sequence.latest is not None:
+            start, latest, choice = sequence.latest
+            start -= self._shown.start
+            waiting = np.flatnonzero(tokens[start : start + len(latest.token)] == sequence.mask_id)
+            scores.confidence[start + waiting] = latest.confidence[waiting].clip(min=0)  # -inf if just remasked
+            phase, zones = choice.phase, [(start + first, start + last) for first, last in choice.zones]
+        committed = order >= sequence.commits_before_pass
+        done = self.finish_reason is not None
+        return Step([self.id], _row(tokens), _row(committed), _row(scores.confidence), [done], [phase], [zones])
+
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, BlockScores]:
+        sequence, shown = self._sequence, self._shown
+        tokens = sequence.tokens[shown].copy()
+        return tokens, sequence.order[shown].copy(), BlockScores(tokens, sequence.values[:, shown].copy())
+
+    def _finish(self, reason: str | None = None, error: Exception | None = None) -> None:
+        if reason is None:
+            reason = "length" if self._sequence.end_ids.isdisjoint(self.settled()) else "stop"
+        self.finish_reason, self._error, self._finished = reason, error, time.perf_counter()
+
+
+def _row(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array[None])

@@ -1,0 +1,270 @@
+"""`Engine`, as its clients see it."""
+
+import copy
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from plain import OfficialDream
+from support import FAMILIES, Scripted, noise, peaked, random_prompts, tiny
+
+import dlmfast
+from dlmfast.engine.sampler import spawn_seed
+from dlmfast.policies import BUILT_IN
+from dlmfast.scoring.buffers import SamplerOutput
+
+MASK, END = 7, 6
+
+
+class Doubter:
+    """Commits the two best positions, and takes back an earlier commit on every other step."""
+
+    def select(self, scores, state):
+        best = scores.log_odds.argsort(descending=True, stable=True)[:2]
+        return dlmfast.Decision(best, state.committed.nonzero()[: state.steps % 2, 0])
+
+
+class TopFive:
+    needs = frozenset({"logits", "kl"})
+
+    def select(self, scores, state):
+        mass = scores.logits.softmax(-1).topk(5).values.sum(-1).cpu()
+        return (mass > 0.7) & (scores.kl < 0.5)
+
+
+def random_options(rng):
+    return {
+        "gen_length": rng.randint(1, 14),
+        "block_length": rng.randint(2, 9),
+        "sub_block_length": rng.choice([None, None, 3]),
+        "policy": rng.choice([*BUILT_IN, "topk:k=3", Doubter(), TopFive()]),
+        "temperature": rng.choice([0, 0, 0.7, 1.5]),
+        "top_k": rng.choice([None, 5]),
+        "top_p": rng.choice([None, 0.8]),
+        "cfg_scale": rng.choice([0, 0, 0.5]),
+        "banned_ids": rng.sample(range(490), rng.choice([0, 200])),
+        "eos_id": rng.choice([None, rng.sample(range(490), 40)]),
+        "stop_at_eos": rng.random() < 0.8,
+        "seed": rng.randrange(100),
+    }
+
+
+def finish(engine):
+    results = {}
+    while engine.busy:
+        results.update(engine.step())
+    return results
+
+
+def assert_same(actual, expected, fields=("tokens", "order", "steps", "forwards")):
+    for field in fields:
+        assert torch.equal(getattr(actual, field), getattr(expected, field)), field
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("cache", [None, "prefix", "dual"])
+@pytest.mark.parametrize("seed", range(2))
+def test_requests_that_come_and_go_each_equal_their_decode_alone(name, cache, seed):
+    rng, model = random.Random(f"{name} {cache} {seed}"), tiny(name)
+    engine = dlmfast.Engine(model, batch_size=rng.randint(2, 5), cache=cache, graphs=bool(seed))
+    asked, results, aborted = {}, {}, set()
+    for _ in range(30):
+        if rng.random() < 0.5:
+            prompt, options = random_prompts(rng.randint(0, 20), seed=len(asked))[0], random_options(rng)
+            asked[engine.add(prompt, **options)] = prompt, options
+        if rng.random() < 0.15 and (live := [each for each in asked if each.finish_reason is None]):
+            aborted.add(victim := rng.choice(live))
+            assert engine.abort(victim).finish_reasons == ("abort",)
+        results.update(engine.step())
+        runs = sorted(engine._runner.cache.runs.values(), key=lambda run: run.start)
+        assert len(runs) <= engine.num_running and all(a.stop <= b.start for a, b in itertools.pairwise(runs))
+    results |= finish(engine)
+    assert set(results) == set(asked) - aborted and not engine._runner.cache.runs
+    for request, result in results.items():
+        prompt, options = asked[request]
+        assert result.error is None
+        assert_same(result, dlmfast.decode(model, prompt, cache=cache, **options))
+
+
+def test_mixed_requests_share_one_pass_and_one_read(monkeypatch):
+    model, reads, cpu = Scripted(noise(6, 8)), [], torch.Tensor.cpu
+    engine = dlmfast.Engine(model)
+    for options in ({"policy": "topk"}, {"policy": "dico"}, {"temperature": 1, "seed": 0}, {"banned_ids": [2]}):
+        engine.add([1, 2], gen_length=4, mask_id=MASK, **options)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda self: reads.append(self.dtype) or cpu(self))
+    engine.step()
+    assert [ids.shape for ids in model.calls] == [(4, 6)] and reads == [torch.uint8]
+
+
+def test_one_policy_is_one_decision_a_step(monkeypatch):
+    engine, decisions, empty = dlmfast.Engine(tiny("llada-tiny")), [], SamplerOutput.empty
+    for prompt in random_prompts(3, 9, 5):
+        engine.add(prompt, gen_length=len(prompt), policy="threshold", banned_ids=[4, 5])
+    monkeypatch.setattr(SamplerOutput, "empty", lambda *arguments: decisions.append(1) or empty(*arguments))
+    engine.step()
+    assert len(decisions) == 1
+
+
+def test_a_request_with_bad_logits_or_a_broken_policy_fails_alone():
+    def model(ids):
+        logits = peaked([1, 2, 3, 4], [1, 2, 3, 4]).repeat(len(ids), 1, 1)
+        logits[(ids[:, 0] == 5) & (ids[:, 3] != MASK)] = math.nan
+        return logits
+
+    class Broken:
+        def select(self, scores, state):
+            raise KeyError("mine")
+
+    engine, options = dlmfast.Engine(model), {"gen_length": 3, "mask_id": MASK}
+    good, bad = engine.add([0], policy="topk", **options), engine.add([5], policy="topk", **options)
+    broken = engine.add([0], policy=Broken(), **options)
+    results = finish(engine)
+    assert results[good].tokens.tolist() == [[2, 3, 4]] and results[good].error is None
+    assert "row 1 at step 1" in str(results[bad].error) and results[bad].tokens.tolist() == [[MASK, MASK, 4]]
+    assert isinstance(results[broken].error, KeyError)
+    assert [each.finish_reason for each in (good, bad, broken)] == ["length", "error", "error"]
+
+
+def test_nan_in_one_requests_cache_reaches_no_other():
+    model, (prompt, other) = copy.deepcopy(tiny("llada-tiny")), random_prompts(9, 30)
+    options = {"gen_length": 8, "policy": "topk"}
+    expected = dlmfast.decode(model, prompt, cache="dual", **options)
+    model.embedding.register_forward_hook(lambda _, ids, out: out.masked_fill((ids[0] == 491)[:, None], math.nan))
+    engine = dlmfast.Engine(model, batch_size=2, cache="dual")
+    bad, *good = (engine.add(ids, **options) for ids in ([*other, 491], prompt, prompt))
+    results = finish(engine)
+    assert results[bad].error is not None
+    for request in good:
+        assert_same(results[request], expected)
+
+
+def test_a_failed_pass_changes_no_request():
+    model, options = copy.deepcopy(tiny("dream-tiny")), {"gen_length": 8, "temperature": 1.0, "seed": 3}
+    engine = dlmfast.Engine(model, cache="prefix")
+    request = engine.add([1, 2], **options)
+    engine.step()
+    hook = model.layers[1].qkv.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.step()
+    hook.remove()
+    assert engine.stepped == [request]
+    assert_same(finish(engine)[request], dlmfast.decode(model, [1, 2], cache="prefix", **options))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ([[1], [2]], {}, "one row"),
+        ([503], {}, "outside the vocabulary"),
+        ([1], {"stop_at_eos": "false"}, "stop_at_eos must be true or false"),
+        ([1], {"eos_id": "junk"}, "eos_id must be an integer"),
+        ([1], {"gen_length": 10**9}, "gen_length must be at most"),
+        ([1] * 2**17, {}, "the limit is 131,072"),
+        ([1], {"temprature": 1}, "did you mean 'temperature'"),
+        ([1], {"cache": "dual"}, "unknown option 'cache'"),
+        ([1], {"policy": "best"}, "unknown policy"),
+        ([1], {"constraint": "[0-9]+"}, "must be a dlmfast.Constraint"),
+        ([1], {"priority": "high"}, "priority"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_is_refused_at_add(prompt, options, cause):
+    engine = dlmfast.Engine(tiny("llada-tiny"))
+    with pytest.raises(ValueError, match=cause):
+        engine.add(prompt, **options)
+    assert not engine.busy and engine.step() == [] and engine.add([1]).id == 0
+
+
+def test_infill_checks_the_options_that_it_does_not_use():
+    for options in ({"eos_id": "junk"}, {"stop_at_eos": "false"}, {"gen_length": 4}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            dlmfast.infill(tiny("llada-tiny"), [1, 495], **options)
+
+
+def test_progress_and_abort():
+    engine = dlmfast.Engine(Scripted(peaked([0, 1, 2, END, 3], [0, 9, 2, 8, 1])), batch_size=1)
+    options = {"gen_length": 4, "policy": "topk", "mask_id": MASK, "eos_id": END}
+    last, first, dropped = (
+        engine.add([0], priority=1, **options),
+        engine.add([0], **options),
+        engine.add([0], **options),
+    )
+    assert engine.abort(dropped).forwards.tolist() == [0]
+    assert engine.step() == engine.step() == [] and engine.stepped == [first] and engine.num_waiting == 1
+    assert first.settled() == [1] and first.last_step().committed.tolist() == [[False, False, True, False]]
+    partial = engine.abort(first)
+    assert partial.tokens.tolist() == [[1, MASK, END, MASK]] and partial.order.tolist() == [[0, -1, 1, -1]]
+    assert first.work.tokens == 10
+    assert list(finish(engine)) == [last] and last.settled() == [1, 2, END, END] and last.finish_reason == "stop"
+    assert engine.abort(last).finish_reasons == ("stop",)
+    with pytest.raises(ValueError, match="another engine"):
+        engine.abort(dlmfast.Engine(tiny("llada-tiny")).add([1]))
+
+
+def test_logprobs_do_not_underflow():
+    table = peaked([MASK, 1], [200, 2])
+    result = dlmfast.decode(Scripted(table), [], 2, mask_id=MASK)
+    torch.testing.assert_close(result.logprobs[0], table.log_softmax(-1)[[0, 1], [0, 1]])
+    assert result.confidence[0, 0] == 0
+
+
+def test_a_remasking_policy_settles_whole_blocks_and_ends():
+    class Fickle:
+        def select(self, scores, state):
+            return dlmfast.Decision(scores.masked.nonzero()[:1, 0], state.committed)
+
+    engine = dlmfast.Engine(Scripted(peaked([END, 1, 2, 3, 4, 5], [9] * 6)))
+    request, seen = engine.add([], gen_length=6, block_length=3, policy=Fickle(), mask_id=MASK), []
+    while engine.busy:
+        engine.step()
+        seen.append(len(request.settled()))
+    assert set(seen) == {0, 3, 6} and request.steps == 6 + 6 and request.settled() == [END, 1, 2, 3, 4, 5]
+
+
+def test_sub_blocks_finish_from_left_to_right():
+    model = Scripted(peaked([1] * 7, [1, 2, 3, 4, 5, 6, 7]))
+    result = dlmfast.decode(model, [], 7, 5, "topk", mask_id=MASK, sub_block_length=2)
+    assert result.order.tolist() == [[1, 0, 3, 2, 4, 6, 5]]
+
+
+@pytest.mark.parametrize("policy", ["dico", TopFive(), Doubter()])
+def test_a_fork_goes_on_as_the_original_does(policy):
+    engine = dlmfast.Engine(tiny("llada-tiny"))
+    request = engine.add([1, 2], gen_length=24, policy=policy, temperature=1.0, seed=0, stop_at_eos=False)
+    engine.step(), engine.step()
+    twin = engine.add([1], gen_length=24, priority=1)
+    twin._sequence, twin._shown = request._sequence.fork(), request._shown
+    results = finish(engine)
+    assert_same(results[twin], results[request])
+
+
+def test_spawned_seeds_differ_for_near_inputs():
+    assert len({spawn_seed(*each) for each in np.ndindex(4, 4, 4)}) == 64
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("cache", [None, "dual"])
+def test_16_bit_models_decode_close_to_fp32(dtype, cache):
+    model, prompts = tiny("dream-tiny"), random_prompts(*range(4, 12))
+    full, half = (
+        dlmfast.decode(each, prompts, 8, 4, "topk:k=2", cache, stop_at_eos=False)
+        for each in (model, copy.deepcopy(model).to(dtype))
+    )
+    assert (half.order >= 0).all() and (full.tokens == half.tokens)[full.order == 0].float().mean() >= 0.75
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+@pytest.mark.parametrize("make", [lambda: tiny("dream-tiny"), OfficialDream], ids=["loaded", "official"])
+def test_dream_inside_torchs_wrappers_decodes_ragged_prompts(wrap, make):
+    prompts, options = random_prompts(3, 6), {"gen_length": 2, "policy": "topk:k=2"}
+    assert_same(
+        dlmfast.decode(wrap(make()), prompts, **options), dlmfast.decode(tiny("dream-tiny"), prompts, **options)
+    )
+
+
+def test_a_compiled_model_gives_its_logits():
+    model, ids = tiny("llada-tiny"), torch.tensor(random_prompts(5, 5))
+    torch.testing.assert_close(torch.compile(model)(ids).logits, model(ids).logits)
