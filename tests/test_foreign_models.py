@@ -72,6 +72,10 @@ def test_loading_a_masked_lm(tmp_path):
     loaded, tokenizer = dlmfast.load(tmp_path, "cpu")
     assert tokens(loaded) == tokens(model, mask_id=tokenizer.mask_token_id)
 
+    for keyword, value in (("quantize", "int8"), ("adapter", tmp_path)):
+        with pytest.raises(ValueError, match=f"{keyword} is not implemented for a masked LM.* bert"):
+            dlmfast.load(tmp_path, **{keyword: value})
+
     model.bert.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="lacks the weight cls"):
         dlmfast.load(tmp_path)
@@ -118,6 +122,13 @@ def test_convert_consumes_the_original_and_says_so(name, make):
     assert sum(p.ndim == 2 for p in original.parameters()) == 1  # the embedding, which is shared
     with pytest.raises(RuntimeError, match="convert took this model's weights"):
         original(torch.tensor([[1]]))
+
+
+def test_a_masked_lm_under_a_torch_that_transformers_rejects(monkeypatch, tmp_path):
+    masked_lm("bert").config.save_pretrained(tmp_path)
+    monkeypatch.setattr("transformers.is_torch_available", lambda: False)
+    with pytest.raises(ValueError, match="upgrade torch to 2.6"):
+        dlmfast.load(tmp_path)
 
 
 def test_a_refused_conversion_changes_nothing():

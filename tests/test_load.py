@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import huggingface_hub
 import pytest
@@ -8,7 +9,9 @@ from safetensors.torch import load_file, save_file
 from support import CHECKPOINTS, FAMILIES, loaded, sampler_cases, tiny
 
 import dlmfast
+from dlmfast.loading import memory
 from dlmfast.models.info import describe
+from dlmfast.models.synthetic import LLADA_8B
 from dlmfast.utils import text
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -96,6 +99,11 @@ def test_a_config_saved_by_transformers_5_or_a_windows_editor(copy_of):
         ("llada-tiny", {"d_model": ...}, "d_model"),
         ("llada-tiny", {"n_heads": 3}, "do not divide"),
         ("llada-tiny", {"n_layers": 3}, "lacks 9 tensors.*blocks.2"),
+        ("llada-tiny", {"n_layers": 10**9}, "n_layers must be at most 1024"),
+        ("llada-tiny", {"d_model": 2**29}, "does not fit in memory"),
+        ("llada-tiny", {"eos_token_id": [[494]]}, "eos_token_id"),
+        ("llada-tiny", {"max_sequence_length": "long"}, "max_sequence_length"),
+        ("llada-tiny", {"weight_tying": "false"}, "weight_tying"),
         ("llada-tiny", {"n_layers": 1}, "blocks.1.*no such tensor"),
         ("llada-tiny", {"mlp_hidden_size": 64}, r"shape \[.*176.*implies shape"),
         ("llada-tiny", {"mask_token_id": 503}, "mask_token_id 503 is outside"),
@@ -135,7 +143,15 @@ def test_a_missing_or_truncated_file_is_named(copy_of, file, keep, cause):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"dtype": "int8"}, "dtype 'int8'"), ({"device": "gpu"}, "'gpu'"), ({"device": "cuda:99"}, "99")],
+    [
+        ({"dtype": "int8"}, "dtype 'int8'"),
+        ({"device": "gpu"}, "'gpu'"),
+        ({"device": "cuda:99"}, "99"),
+        ({"quantize": "int4"}, "quantize 'int4'"),
+        ({"quantize": True}, "quantize True"),
+        ({"adapter": 3}, "adapter must be"),
+        ({"family": "lada"}, "family 'lada'"),
+    ],
 )
 def test_bad_arguments(options, cause):
     with pytest.raises(ValueError, match=cause):
@@ -163,3 +179,72 @@ def test_from_the_hub_without_remote_code(monkeypatch, copy_of, name):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
     model, _ = dlmfast.load("someone/model", "cpu", revision="v2")
     assert torch.equal(model(IDS).logits, tiny(name)(IDS).logits)
+
+
+def test_the_bundled_model_by_name():
+    model, tokenizer = dlmfast.load("bundled", "cpu")
+    assert (model.arch.family, model.quantize, model.adapter, tokenizer.mask_token_id) == ("llada", None, None, 15)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_int8_holds_every_matrix_but_the_embedding_in_the_bytes_foretold(name):
+    model, expected = dlmfast.load(CHECKPOINTS / name, "cpu", quantize="int8")[0], tiny(name)(IDS).logits
+    floats = [key for key, tensor in model.state_dict().items() if tensor.ndim == 2 and tensor.dtype != torch.int8]
+    assert floats == ["embedding.weight"] and describe(model, model.device).quantize == "int8"
+    assert 0 < (model(IDS).logits - expected).norm() < 0.1 * expected.norm()
+    assert sum(p.nbytes for p in model.parameters()) == memory.weight_bytes(model.arch, model.dtype, "int8")
+
+
+def test_a_model_that_will_not_fit_is_refused_before_its_weights_are_read(monkeypatch, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLADA_8B))
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 12e9)
+    with pytest.raises(ValueError, match=r"16.0 GB as bfloat16, and cpu has 12.0 GB free; --quantize int8.* 8.5 GB"):
+        dlmfast.load(tmp_path, "cpu")
+    with pytest.raises(OSError, match="tokenizer.json"):
+        dlmfast.load(tmp_path, "cpu", quantize="int8")
+    size = sum(tensor.nbytes for tensor in load_file(CHECKPOINTS / "dream-tiny" / "model.safetensors").values())
+    monkeypatch.setattr(memory, "free_bytes", lambda device: size - 1)
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="as float32.*--dtype bfloat16"):
+        dlmfast.load(CHECKPOINTS / "dream-tiny", "cpu")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
+@pytest.mark.parametrize(
+    ("line", "root", "limit", "used"),
+    [("0::", "", "memory.max", "anon"), ("4:memory:", "memory", "memory.limit_in_bytes", "total_rss")],
+)
+def test_a_cgroups_limit_counts_and_its_file_cache_does_not(monkeypatch, tmp_path, line, root, limit, used):
+    (tmp_path / "own").write_text(f"1:cpu:/other\n{line}/job/step\n")
+    for group, value in (("job", "5000"), ("job/step", "max")):
+        (folder := tmp_path / root / group).mkdir(parents=True)
+        (folder / limit).write_text(f"{value}\n")
+        (folder / "memory.stat").write_text(f"{used} 1000\nfile 3000\n")
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "own")
+    assert memory.free_bytes(torch.device("cpu")) == 4000
+
+
+DAMAGE = {"deep": b'{"a":' + b"[" * 5000, "list": b"[1]", "binary": bytes(range(256)), "empty": b""}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    "file",
+    [
+        *("config.json", "generation_config.json", "model.safetensors.index.json", SHARD, "adapter_config.json"),
+        *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    ],
+)
+def test_any_damaged_file_is_named_in_one_line(copy_of, file, damage):
+    folder = copy_of("llada-tiny")
+    (folder / file).write_bytes(DAMAGE[damage])
+    with pytest.raises((ValueError, OSError), match=file) as raised:
+        dlmfast.load(folder)
+    assert "\n" not in str(raised.value)
+
+
+def test_a_git_lfs_pointer_is_explained(copy_of):
+    path = copy_of("llada-tiny") / SHARD
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n")
+    with pytest.raises(OSError, match="git lfs pull"):
+        dlmfast.load(path.parent)

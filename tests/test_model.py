@@ -112,6 +112,12 @@ def test_a_packed_model_copies_casts_and_saves(monkeypatch):
     assert model.bfloat16()(ids).logits.dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_compiled_model_can_be_called(name):
+    ids, mask = torch.tensor([[1, 2, 3], [4, 5, 6]]), torch.tensor([[0, 1, 1], [1, 1, 1]])
+    assert torch.equal(torch.compile(tiny(name))(ids, attention_mask=mask).logits, tiny(name)(ids, mask).logits)
+
+
 def test_fp32_stays_fp32_under_autocast():
     model, ids = tiny("llada-tiny"), torch.tensor([[1, 2, 3]])
     with torch.autocast("cpu", torch.bfloat16):
