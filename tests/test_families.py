@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -212,6 +213,24 @@ def test_grouped_experts_equal_each_token_alone(backend, tokens, hidden, size, d
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-3 if int8 else 1e-5)
     assert (actual - expected)[:-1].norm() <= tolerance * expected[:-1].norm() and actual[-1].isnan().all()
     assert (expert_ops(backend, dtype) is experts_reference) == (backend != "triton")
+
+
+@pytest.mark.parametrize("name", ["llada2-tiny", "a2d-qwen3-bd3lm-tiny"])
+def test_convert_takes_an_official_object(name):
+    official = torch.nn.Module()
+    official.config = SimpleNamespace(**vars(model_of(name).config))
+    for key, tensor in load_file(FOLDER / name / "model.safetensors").items():
+        holder, (*path, leaf) = official, key.split(".")
+        for part in path:
+            if not hasattr(holder, part):
+                is_matrix = key.endswith(f".{part}.weight") and tensor.ndim == 2 and part != "gate"
+                holder.add_module(
+                    part, torch.nn.Linear(1, 1, bias=False) if is_matrix or part == "lm_head" else torch.nn.Module()
+                )
+            holder = getattr(holder, part)
+        setattr(holder, leaf, torch.nn.Parameter(tensor))
+    ids = OFFICIAL[f"{name}.input_ids"]
+    assert torch.equal(dlmfast.convert(official)(ids).logits, model_of(name)(ids).logits)
 
 
 @pytest.mark.parametrize("name", ["sdar-tiny", "llada2-tiny"])

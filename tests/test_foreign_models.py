@@ -124,6 +124,14 @@ def test_convert_consumes_the_original_and_says_so(name, make):
         original(torch.tensor([[1]]))
 
 
+@pytest.mark.parametrize(("emulated", "dtype"), [(True, torch.float32), (False, torch.bfloat16)])
+def test_a_16_bit_masked_lm_is_widened_on_a_cpu_that_would_emulate_it(monkeypatch, tmp_path, emulated, dtype):
+    masked_lm("bert").bfloat16().save_pretrained(tmp_path)
+    dlmfast.load(CHECKPOINTS / "dream-tiny")[1].save_pretrained(tmp_path / "words")
+    monkeypatch.setattr("dlmfast.loading.masked_lm.is_emulated", lambda _: emulated)
+    assert dlmfast.load(tmp_path, "cpu", tokenizer=tmp_path / "words")[0].dtype == dtype
+
+
 def test_a_masked_lm_under_a_torch_that_transformers_rejects(monkeypatch, tmp_path):
     masked_lm("bert").config.save_pretrained(tmp_path)
     monkeypatch.setattr("transformers.is_torch_available", lambda: False)

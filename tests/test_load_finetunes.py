@@ -163,6 +163,17 @@ def test_half_an_adapter_is_not_passed_over(base, lost):
         dlmfast.load(base)
 
 
+def test_weights_that_are_not_read_are_pointed_out(base):
+    train(base, base / "sft")
+    train(base, base / "checkpoint-20")
+    for name in ("value_head.safetensors", "training_args.bin"):
+        (base / name).touch()
+    with pytest.warns(UserWarning, match="not read: sft/, value_head.safetensors$"):
+        dlmfast.load(base)
+    with pytest.warns(UserWarning, match="not read: value_head.safetensors$"):
+        dlmfast.load(base, adapter=base / "sft")
+
+
 def test_a_stored_head_wins_over_a_config_that_says_tied(base):
     edit_json(base / "config.json", tie_word_embeddings=True)
     assert torch.equal(logits(base), tiny("dream-tiny")(IDS).logits)
@@ -193,7 +204,7 @@ def test_a_pickle_never_runs_and_never_hides(base):
             return open, (str(base / "ran"), "w")
 
     torch.save({"x": Touch()}, base / "pytorch_model.bin")
-    with pytest.warns(UserWarning, match="pytorch_model.bin is not"):
+    with pytest.warns(UserWarning, match="not read: pytorch_model.bin$"):
         dlmfast.load(base)
     (base / "model.safetensors").unlink()
     contents = [(base / "pytorch_model.bin").read_bytes(), pickle.dumps(Touch(), 2), b"", b"PK\3\4 cut short"]

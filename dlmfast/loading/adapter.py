@@ -44,10 +44,15 @@ class Adapter:
         self._check_kind()
         self.whole: dict[str, StoredTensor] = {}  # tensors that were trained whole, and replace the base model's
         self.parts: dict[str, dict[str, StoredTensor]] = {}  # by module
-        for key, tensor in list_tensors(folder, ADAPTER_FILES).items():
+        stored = list_tensors(folder, ADAPTER_FILES)
+        self.files = {tensor.path for tensor in stored.values()}
+        for key, tensor in stored.items():
             name = key.removeprefix("base_model.model.")
             if found := _PART.fullmatch(name):
                 self.parts.setdefault(found[1], {})[found[2] + (found[3] or "")] = tensor
+            elif ".original_module." in name:
+                # The frozen original, which PEFT may save beside a module's trained copy.
+                self.whole.setdefault(name.replace(".original_module.", "."), tensor)
             else:
                 self.whole[_WHOLE.sub("", name)] = tensor
         if not self.parts and not self.whole:

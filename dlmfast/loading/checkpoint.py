@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,11 @@ from ..models.architecture import read_architecture
 from ..models.families import FAMILIES
 from ..models.weights import Weights
 from .adapter import Adapter
-from .locate import WEIGHT_FILES, Location
+from .locate import ADAPTER_CONFIG, WEIGHT_FILES, Location
 from .tensor_files import StoredTensor, list_tensors
+
+# What trainers save in order to resume, which is no part of the model.
+_TRAINING_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", "checkpoint-")
 
 
 class Checkpoint(Weights):
@@ -31,6 +35,7 @@ class Checkpoint(Weights):
         self.arch = read_architecture(config)
         self.adapter = Adapter(location.adapter) if location.adapter else None
         self.stored = list_tensors(location.folder, WEIGHT_FILES)
+        read = {tensor.path for tensor in self.stored.values()} | (self.adapter.files if self.adapter else set())
         if embedding := self.stored.get(f"{self.arch.name('embedding')}.weight"):
             self._settle_head(embedding)
             self.stored |= self.adapter.whole if self.adapter else {}
@@ -38,6 +43,7 @@ class Checkpoint(Weights):
         self.arch = read_architecture(self.config)
         self.shapes = self.arch.shapes()
         self._check(location.folder)
+        _warn_of_unread_weights(location, read)
         assert embedding is not None
         self.dtype = dtype or embedding.dtype
 
@@ -80,3 +86,14 @@ class Checkpoint(Weights):
             raise ValueError(f"the checkpoint in {folder} lacks {len(missing)} tensors, the first being {missing[0]}")
         if self.adapter:
             self.adapter.check(self.shapes, self.arch.name("embedding"))
+
+
+def _warn_of_unread_weights(location: Location, read: set[Path]) -> None:
+    read = {path.resolve() for path in read}
+    for folder in {location.folder, location.adapter or location.folder}:
+        files = [*folder.glob("*.safetensors"), *folder.glob("*.bin")]
+        adapters = [path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}")]
+        unread = [path.name for path in files if path.resolve() not in read]
+        unread += [f"{path.name}/" for path in adapters if not any(path.resolve() == each.parent for each in read)]
+        if unread := sorted(name for name in unread if not name.startswith(_TRAINING_STATE)):
+            warnings.warn(f"{folder} holds other weights, which are not read: {', '.join(unread[:5])}", stacklevel=4)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from ..backends.layer_reference import is_emulated
 from ..models.families import FAMILIES
 from ..utils.checks import integer
 from ..utils.limits import MAX_LAYERS
@@ -47,6 +48,8 @@ def load_masked_lm(
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise FileNotFoundError(f"{tokenizer_source or source} has no tokenizer files")
     model.config.update(special_ids(model.config.to_dict(), tokenizer))
+    if dtype is None and device.type == "cpu" and is_emulated(model.dtype):
+        model = model.float()  # torch would multiply these 16-bit weights several times slower
     return model.to(device).eval(), tokenizer
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -58,12 +57,8 @@ def list_tensors(folder: Path, names: Sequence[str]) -> dict[str, StoredTensor]:
     found = present(folder, names)
     if not found:
         raise FileNotFoundError(f"{folder} has neither {' nor '.join(names)}")
-    shards, reader, tensors = shards_of(found[0]), _Reader(), dict[str, StoredTensor]()
-    if found[1:]:
-        warnings.warn(
-            f"{folder} holds weights twice: {found[0].name} is read, and {found[1].name} is not", stacklevel=4
-        )
-    for path in shards:
+    reader, tensors = _Reader(), dict[str, StoredTensor]()
+    for path in shards_of(found[0]):
         for key, shape, kind in _header(path):
             name, dtype = official_name(key), _FLOATS.get(kind) if isinstance(kind, str) else kind
             if is_derived(name):

@@ -75,7 +75,7 @@ def _unreadable(folder: Path, error: Exception) -> ValueError:
 
 
 def _settle_template(tokenizer: Any, folder: Path) -> None:
-    markers = [marker for marker in _CHAT_MARKERS if tokenizer.tokenize(marker) == [marker]]
+    markers = [marker for marker in _CHAT_MARKERS if marker in tokenizer.get_added_vocab()]
     if not tokenizer.chat_template:
         if markers:
             warnings.warn(
