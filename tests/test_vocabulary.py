@@ -11,7 +11,7 @@ from tokenizers import decoders
 import dlmfast
 from dlmfast.automata.vocabulary import read_vocabulary, token_bytes
 from dlmfast.bundled import FOLDER
-from dlmfast.models.tokenizer import load_tokenizer
+from dlmfast.loading.tokenizer import load_tokenizer
 
 PIECES = ["</s>", "▁", "▁yes", "yes", "▁é", "no", *(f"<0x{byte:02X}>" for byte in range(256))]
 LLAMA = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]

@@ -1,4 +1,4 @@
-"""What the decoder must know of any model that it is given: its conventions, ids and limits."""
+"""What the engine must know of any model that it is given: its conventions, ids and limits."""
 
 from __future__ import annotations
 
@@ -18,27 +18,18 @@ class ModelInfo:
     """None stands for what the model does not tell."""
 
     model_type: str | None
+    family: str | None
+    decoding: Decoding
     device: torch.device
     vocab: int | None
     mask_id: int | None
     eos_ids: tuple[int, ...]
     eot_id: int | None
+    other_end_ids: tuple[int, ...]
     pad_id: int | None
     max_length: int | None
     learned_positions: bool  # whether `max_length` is the end of a table, or only nominal
-    other_end_ids: tuple[int, ...] = ()
-    quantize: str | None = None
-    known_family: tuple[str, Decoding] | None = None
-
-    @property
-    def family(self) -> str | None:
-        return self.known_family[0] if self.known_family else next(iter(families_of(self.model_type)), None)
-
-    @property
-    def decoding(self) -> Decoding:
-        if self.known_family:
-            return self.known_family[1]
-        return FAMILIES[self.family].decoding if self.family else Decoding()
+    quantize: str | None
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -80,17 +71,18 @@ def describe(model: Any, default_device: torch.device, default_model_type: str |
     learned = None if config is None or family else _learned_positions(inner)
     return ModelInfo(
         model_type=model_type,
+        family=family,
+        decoding=read_decoding(settings, family) if family else Decoding(),
         device=_device(inner, default_device),
         vocab=vocab,
         mask_id=field("mask_token_id", "mask_id"),
         eos_ids=() if eos is None else tuple(eos) if isinstance(eos, list | tuple) else (eos,),
         eot_id=field("eot_token_id"),
+        other_end_ids=tuple(field("end_token_ids") or ()),
         pad_id=field("pad_token_id"),
         max_length=learned or field("max_sequence_length", "max_position_embeddings"),
         learned_positions=learned is not None,
-        other_end_ids=tuple(field("end_token_ids") or ()),
         quantize=getattr(inner, "quantize", None) if hasattr(inner, "arch") else None,
-        known_family=(family, read_decoding(settings, family)) if family else None,
     )
 
 
