@@ -33,3 +33,18 @@ MAX_DRAWS = 100_000
 # Layers that a model's config may have, and tensors in a checkpoint. LLaDA2.0-mini has about 15,000.
 MAX_LAYERS = 1024
 MAX_TENSORS = 1 << 18
+# Samples of one prompt in `LLM`; the stop strings of one answer, and the characters of each.
+MAX_SAMPLES = 65_536
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1_000
+# One request to the server: its body; its answers, which are `n` times its prompts; its `block_length`; the length of
+# any other option that is a string or a list.
+MAX_BODY_BYTES = 4 << 20
+MAX_SERVED_ANSWERS = 128
+MAX_SERVED_BLOCK_LENGTH = 1_024
+MAX_SERVED_LIST = 10_000
+# A served prompt with more characters than this for each token of --max-model-len is refused without tokenizing it.
+MAX_CHARACTERS_PER_TOKEN = 32
+# The defaults of the server's --max-model-len and --max-queue.
+MAX_SERVED_LENGTH = 8_192
+MAX_QUEUE = 256
