@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from .loading.api import convert, load
     from .policies.base import Decision, Policy, RowState
     from .scoring.scores import Scores
+    from .text.llm import LLM
 
 __all__ = [
+    "LLM",
     "Constraint",
     "Decision",
     "Engine",
@@ -44,6 +46,7 @@ _HOMES = {
     "Constraint": "automata.constraint",
     "Decision": "policies.base",
     "Engine": "engine.engine",
+    "LLM": "text.llm",
     "Policy": "policies.base",
     "Result": "engine.result",
     "RowState": "policies.base",

@@ -1,0 +1,107 @@
+"""One answer: what was asked, its text so far, and its output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..engine.engine import Engine
+from ..engine.request import Request
+from ..engine.result import Result
+from ..engine.sampler import spawn_seed
+from ..options import DecodeParams
+from ..utils.text import Detokenizer, to_plain_text
+from .prompts import Prompt
+from .settled import SettledText
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    """An answer, cut before its first end token or stop string."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop", or "length" if `gen_length` cut the answer off
+    logprobs: list[float]  # of each token, in the pass that committed it
+    order: list[int]  # for each token, the step that committed it, from 0
+    forwards: int  # the forward passes that the answer took part in
+    prompt_token_ids: list[int] = field(repr=False)
+
+
+class Completion:
+    """The thread that steps the engine writes this. Another thread may read `done`, and after it `text`."""
+
+    request: Request
+    result: Result
+
+    def __init__(
+        self, prompt: Prompt, options: Mapping[str, Any], stops: Sequence[str] = (), stream: bool = False
+    ) -> None:
+        """`options` are the keywords of `Engine.add`. Without `stream`, `text` may stay empty until the end."""
+        suited = {} if prompt.gen_length is None else {"gen_length": prompt.gen_length}
+        self.prompt_ids, self.options, self.stops, self.stream = prompt.ids, {**suited, **options}, stops, stream
+        self.text = ""
+        self.has_new_text = False  # whether the last step gave a stream something to send
+        self.output: CompletionOutput | None = None
+        self.error: BaseException | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.output is not None or self.error is not None
+
+    @property
+    def gen_length(self) -> int:
+        return self.options.get("gen_length", DecodeParams.gen_length)
+
+    def start(self, engine: Engine, detokenizer: Detokenizer) -> None:
+        self.request = engine.add(self.prompt_ids, **self.options)
+        end_ids = DecodeParams(eos_id=self.options.get("eos_id")).eos_id
+        self._settled = SettledText(detokenizer, engine.info.end_ids if end_ids is None else end_ids, self.stops)
+
+    def advance(self) -> bool:
+        """Reads what the last step has settled. Returns whether a stop string has ended the answer."""
+        if self.stream or self.stops:
+            self._settled.update(self.request.settled())
+            self.has_new_text = self.stream and len(self._settled.text) > len(self.text)
+            self.text = self._settled.text
+        return self._settled.stopped
+
+    def finish(self, result: Result) -> None:
+        self._settled.update(result.tokens[0].tolist(), last=True)
+        # A constrained answer is a whole match even when it fills every position, so it is never cut off.
+        whole = self._settled.ended or self.options.get("constraint") is not None
+        self._publish(result, self._settled.text, self._settled.token_ids(), "stop" if whole else "length")
+
+    def _publish(self, result: Result, text: str, ids: list[int], finish_reason: str) -> None:
+        self.result, self.text = result, text
+        self.output = CompletionOutput(
+            text=text,
+            token_ids=ids,
+            finish_reason=finish_reason,
+            logprobs=result.logprobs[0, : len(ids)].tolist(),
+            order=result.order[0, : len(ids)].tolist(),
+            forwards=int(result.forwards[0]),
+            prompt_token_ids=list(self.prompt_ids),
+        )
+
+
+class InfillCompletion(Completion):
+    """Fills the masks in the prompt. Its output is the whole text."""
+
+    def start(self, engine: Engine, detokenizer: Detokenizer) -> None:
+        self.request, self._tokenizer = engine.add_infill(self.prompt_ids, **self.options), detokenizer.tokenizer
+
+    def advance(self) -> bool:
+        return False
+
+    def finish(self, result: Result) -> None:
+        ids = result.tokens[0].tolist()
+        self._publish(result, to_plain_text(self._tokenizer, ids), ids, "stop")
+
+
+def sample_seed(seed: int | None, prompt_index: int, sample_index: int) -> int | None:
+    """The first sample draws what `decode` draws with `seed`. Each other one gets a stream that no nearby seed has."""
+    if seed is None or (prompt_index, sample_index) == (0, 0):
+        return seed
+    return spawn_seed(seed, prompt_index, sample_index)

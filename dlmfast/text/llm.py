@@ -1,0 +1,204 @@
+"""`LLM`: prompts and conversations in, text out."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..engine.engine import Engine
+from ..loading.api import load
+from ..models.info import unwrap
+from ..options import DecodeParams, EngineConfig, LoadConfig, split
+from ..utils.checks import integer
+from ..utils.limits import MAX_SAMPLES
+from .completion import Completion, CompletionOutput, sample_seed
+from .prompts import Prompt, PromptEncoder, build_constraint, read_stops
+from .text_engine import TextEngine, raise_error
+
+
+class LLM:
+    """A model with its tokenizer and an `Engine`. docs/text.md describes it.
+
+    `LLM(name, **options)` takes the keywords of `load` and `Engine`. `LLM(model, tokenizer, **options)` takes a model
+    that is already loaded, and the keywords of `Engine`.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
+        loading, self._config = split(options, LoadConfig, EngineConfig)
+        EngineConfig(**self._config)  # reports a mistake before the weights are read
+        if isinstance(model, str | os.PathLike):
+            model, tokenizer = load(model, **loading, **({} if tokenizer is None else {"tokenizer": tokenizer}))
+        elif not hasattr(tokenizer, "convert_ids_to_tokens"):
+            raise ValueError("LLM takes a model's name or folder, or a loaded model and its tokenizer")
+        elif loading:
+            raise ValueError(f"{', '.join(loading)} applies to loading, and this model is already loaded")
+        self.model, self.tokenizer = model, tokenizer
+        self.engine = Engine(model, **self._config)
+        self._encoder = PromptEncoder(tokenizer)
+        self._text_engine = TextEngine(self.engine, tokenizer)
+        self._engines_in_use = weakref.WeakSet([self._text_engine])
+
+    def generate(
+        self,
+        prompts: str | Sequence[str],
+        n: int = 1,
+        stop: str | Sequence[str] | None = None,
+        regex: str | None = None,
+        json_schema: Any = None,
+        choices: Sequence[str] | None = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> list[CompletionOutput]:
+        """Continues each prompt, without a chat template. Returns `n` outputs for each prompt, in order."""
+        several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
+        encoded = [self._encoder.plain(prompt) for prompt in (prompts if several else [prompts])]
+        engine, completions = self._prepare(encoded, n, stop, regex, json_schema, choices, options)
+        return engine.run(completions, progress=use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        n: int = 1,
+        stop: str | Sequence[str] | None = None,
+        regex: str | None = None,
+        json_schema: Any = None,
+        choices: Sequence[str] | None = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> list[CompletionOutput]:
+        """Answers one conversation, or each in a list of them. Returns `n` outputs for each, in order."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        encoded = [self._encoder.chat(conversation) for conversation in (messages if several else [messages])]
+        engine, completions = self._prepare(encoded, n, stop, regex, json_schema, choices, options)
+        return engine.run(completions, progress=use_tqdm)
+
+    def stream(
+        self,
+        prompt: str | Sequence[Any],
+        n: int = 1,
+        stop: str | Sequence[str] | None = None,
+        regex: str | None = None,
+        json_schema: Any = None,
+        choices: Sequence[str] | None = None,
+        **options: Any,
+    ) -> Stream:
+        """Yields one answer's text as it becomes final. A string is read as by `generate`, messages as by `chat`."""
+        if n != 1:
+            raise ValueError(f"a stream has one answer, so n must be 1, not {n!r}")
+        encoded = self._encoder.plain(prompt) if isinstance(prompt, str) else self._encoder.chat(prompt)
+        engine, (completion,) = self._prepare([encoded], n, stop, regex, json_schema, choices, options)
+        completion.stream = True
+        return Stream(engine, completion)
+
+    def update_weights(self, named_tensors: Any) -> None:
+        """Overwrites weights in place, from a mapping or pairs of official name and tensor: all of them, or none."""
+        model = unwrap(self.model)
+        if not hasattr(model, "update_weights"):
+            raise ValueError(f"update_weights needs a diffusion model from load or convert, not {type(model).__name__}")
+        with contextlib.ExitStack() as stack:
+            for text_engine in list(self._engines_in_use):
+                stack.enter_context(text_engine.exclusive())
+                if text_engine.engine.busy:
+                    raise ValueError("an answer is still being decoded; finish or close it before update_weights")
+            model.update_weights(named_tensors)
+
+    def _prepare(
+        self,
+        prompts: list[Prompt],
+        n: int,
+        stop: Any,
+        regex: Any,
+        json_schema: Any,
+        choices: Any,
+        keywords: dict[str, Any],
+    ) -> tuple[TextEngine, list[Completion]]:
+        n, stops = integer("n", n, least=1, most=MAX_SAMPLES), read_stops(stop)
+        options, config = split(keywords, DecodeParams, EngineConfig)
+        seeds = _seeds(options.pop("seed", None), len(prompts), n)
+        given = options.pop("constraint", None)
+        checked = DecodeParams(**options)
+        options = {name: getattr(checked, name) for name in options}
+        built = build_constraint(self.tokenizer, regex, json_schema, choices)
+        if built is not None and given is not None:
+            raise ValueError("give either constraint, or one of regex, json_schema and choices")
+        constraints = _for_each_prompt("constraint", given if built is None else built, len(prompts))
+        completions = [
+            Completion(prompt, options | {"seed": seed, "constraint": constraint}, stops)
+            for prompt, constraint, prompt_seeds in zip(prompts, constraints, seeds, strict=True)
+            for seed in prompt_seeds
+        ]
+        return self._engine_for(config), completions
+
+    def _engine_for(self, config: dict[str, Any]) -> TextEngine:
+        """A call that changes an option of the engine, such as `cache`, gets an engine of its own."""
+        config = self._config | config
+        if EngineConfig(**config) == EngineConfig(**self._config):
+            return self._text_engine
+        text_engine = TextEngine(Engine(self.model, **config), self.tokenizer)
+        self._engines_in_use.add(text_engine)
+        return text_engine
+
+
+class Stream(Iterator[str]):
+    """The pieces of one answer's text. Closing or dropping it frees the request."""
+
+    _closed = True
+
+    def __init__(self, engine: TextEngine, completion: Completion) -> None:
+        engine.add([completion])
+        self._engine, self._completion, self._sent, self._closed = engine, completion, 0, False
+
+    @property
+    def output(self) -> CompletionOutput | None:
+        """The whole answer, once it has ended."""
+        return self._completion.output
+
+    def __next__(self) -> str:
+        try:
+            while not self._closed:
+                done, text = self._completion.done, self._completion.text
+                if len(text) > self._sent:
+                    piece, self._sent = text[self._sent :], len(text)
+                    return piece
+                if done:
+                    raise_error(self._completion)
+                    break
+                self._engine.step()
+            raise StopIteration
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._engine.abort([self._completion])
+
+    __del__ = close
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _seeds(seed: Any, prompts: int, n: int) -> list[list[int | None]]:
+    """The seed of each sample of each prompt. A prompt with a seed of its own draws what it draws alone."""
+    seed = seed.tolist() if hasattr(seed, "tolist") else seed
+    shared = not isinstance(seed, list | tuple | range)
+    seeds = [DecodeParams(seed=each).seed for each in _for_each_prompt("seed", seed, prompts)]
+    return [[sample_seed(each, i if shared else 0, j) for j in range(n)] for i, each in enumerate(seeds)]
+
+
+def _for_each_prompt(name: str, value: Any, prompts: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple | range):
+        return [value] * prompts
+    if len(value) != prompts:
+        raise ValueError(f"{name} must be one value, or one for each of the {prompts} prompts, not {len(value)}")
+    return value

@@ -1,0 +1,137 @@
+"""Steps an `Engine` on behalf of answers in text. `LLM`, the server and the command line all decode through it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ..engine.engine import Engine
+from ..engine.request import Request
+from ..utils.text import Detokenizer
+from .completion import Completion, CompletionOutput
+
+# A batch that takes less time than this shows no progress bar.
+PROGRESS_DELAY_SECONDS = 1
+
+
+class TextEngine:
+    """Any thread may call these methods. A step advances all answers, whoever added them."""
+
+    def __init__(self, engine: Engine, tokenizer: Any) -> None:
+        self.engine, self.detokenizer = engine, Detokenizer(tokenizer)
+        self._live: dict[Request, Completion] = {}
+        self._abandoned: deque[Completion] = deque()
+        self._lock = threading.Lock()
+
+    def check(self, options: Mapping[str, Any]) -> None:
+        """Raises ValueError if this model would refuse every request that has these keywords of `Engine.add`."""
+        with self.exclusive():
+            self.engine.abort(self.engine.add([0], **options))
+
+    def add(self, completions: Sequence[Completion]) -> None:
+        """Adds all of them or, if one is refused, none."""
+        with self.exclusive():
+            try:
+                for completion in completions:
+                    completion.start(self.engine, self.detokenizer)
+                    self._live[completion.request] = completion
+            except BaseException:
+                self._abandoned.extend(completions)
+                raise
+
+    def abort(self, completions: Iterable[Completion]) -> None:
+        """Never waits for the lock, because the garbage collector can close a stream in the middle of a step."""
+        self._abandoned.extend(completions)
+        if self._lock.acquire(blocking=False):
+            try:
+                self._drop_abandoned()
+            finally:
+                self._lock.release()
+
+    def step(self) -> list[Completion]:
+        """One forward pass. Returns the answers that took part in it; one that failed has its `error` set."""
+        with self.exclusive():
+            if not self.engine.busy:
+                return []
+            try:
+                results = dict(self.engine.step())
+            except Exception as error:
+                return self._fail_pass(error)
+            stepped = [self._live[request] for request in self.engine.stepped]
+            for completion in stepped:
+                result = results.get(completion.request)
+                if result is None and completion.advance():
+                    result = self.engine.abort(completion.request)
+                if result is not None:
+                    del self._live[completion.request]
+                    if result.error is None:
+                        completion.finish(result)
+                    else:
+                        completion.error = result.error
+            return stepped
+
+    def run(
+        self,
+        completions: Sequence[Completion],
+        on_step: Callable[[Completion], object] | None = None,
+        progress: bool = False,
+    ) -> list[CompletionOutput]:
+        """Decodes the answers to their ends. If one fails, the others are dropped and its error is raised."""
+        self.add(completions)
+        own, outputs = set(completions), []
+        # tqdm's `disable=None` shows the bar in a terminal or a notebook, and keeps it out of logs.
+        hidden = None if progress and len(own) > 1 else True
+        try:
+            with tqdm(total=len(own), unit="answer", delay=PROGRESS_DELAY_SECONDS, leave=False, disable=hidden) as bar:
+                for awaited in completions:
+                    while awaited.output is None:
+                        raise_error(awaited)
+                        for completion in filter(own.__contains__, self.step()):
+                            raise_error(completion)
+                            bar.update(completion.done)
+                            if on_step is not None:
+                                on_step(completion)
+                    outputs.append(awaited.output)
+        finally:
+            self.abort(completions)
+        return outputs
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keeps other threads away from the engine."""
+        with self._lock:
+            self._drop_abandoned()
+            try:
+                yield
+            finally:
+                self._drop_abandoned()
+
+    def _drop_abandoned(self) -> None:
+        while self._abandoned:
+            # An answer that was refused, or came after one that was, has no request.
+            request = getattr(self._abandoned.popleft(), "request", None)
+            if request in self._live:
+                del self._live[request]
+                self.engine.abort(request)
+
+    def _fail_pass(self, error: Exception) -> list[Completion]:
+        """The pass itself has failed. If memory ran out, only its longest request fails, and the others try again."""
+        failed = [self._live[request] for request in self.engine.stepped if request in self._live]
+        failed = failed or list(self._live.values())
+        if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+            failed = [max(failed, key=lambda completion: len(completion.prompt_ids) + completion.gen_length)]
+        for completion in failed:
+            completion.error = error
+        self._abandoned.extend(failed)
+        return failed
+
+
+def raise_error(completion: Completion) -> None:
+    if completion.error is not None:
+        raise completion.error
