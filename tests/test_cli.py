@@ -19,7 +19,7 @@ PUZZLE, SOLVED = "1034301221034320", "1234\n3412\n2143\n4321"
 @pytest.fixture
 def run(capsys, monkeypatch):
     def call(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
         try:
             status = main([str(each) for each in arguments])
         except SystemExit as stop:
@@ -52,6 +52,64 @@ def test_generate_uses_the_chat_template(run, name):
     assert (
         run("generate", "How many?", "--model", CHECKPOINTS / name, *flags)[1] == text.printable(record["text"]) + "\n"
     )
+
+
+def test_generate_with_a_system_message_and_stop_strings(run):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "How many?"}]
+    (whole,) = dlmfast.LLM(*loaded("llada-tiny")).chat(messages, gen_length=24, block_length=4, banned_ids=[494, 498])
+    flags = ["generate", "How many?", "--system", "Be brief.", "--model", LLADA, "--device", "cpu", "--json"]
+    flags += ["--gen-length", 24, "--block-length", 4, "--banned-ids", "494,498"]
+    _, out, err = run(*flags)
+    assert (json.loads(out)["text"], json.loads(out)["finish_reason"]) == (whole.text, "length")
+    assert err.endswith("dlmfast: warning: the answer was cut off at 24 tokens; raise --gen-length\n")
+
+    stop = whole.text[8:11]
+    _, out, err = run(*flags, f"--stop={stop}", "--stop", "never said")
+    record = json.loads(out)
+    assert (record["text"], record["finish_reason"]) == (whole.text.partition(stop)[0], "stop")
+    assert record["forwards"] < whole.forwards and "cut off" not in err
+
+
+def test_generate_seeds_its_prompts_as_decode_does(run):
+    model, tokenizer = loaded("llada-tiny")
+    result = dlmfast.decode(model, [text.encode(tokenizer, "a")] * 2, 6, temperature=1, seed=3, banned_ids=[494, 498])
+    flags = ["--model", LLADA, "--device", "cpu", "--gen-length", 6, "--temperature", 1, "--seed", 3, "--json"]
+    out = run("generate", *flags, "--banned-ids", "494,498", stdin=b"a\na")[1]
+    assert [json.loads(line)["tokens"] for line in out.splitlines()] == result.tokens.tolist()
+
+
+def test_generate_under_a_constraint(run, tmp_path):
+    schema = json.dumps({"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]})
+    (tmp_path / "schema.json").write_text(schema, "utf-16")
+    flags = ["generate", "Well?", "--model", LLADA, "--gen-length", 16]
+    status, out, _ = run(*flags, "--json-schema", schema)
+    assert status == 0 and json.loads(out) in ({"ok": True}, {"ok": False})
+    assert run(*flags, "--json-schema", tmp_path / "schema.json")[1] == out
+    assert run("generate", PUZZLE, "--model", "bundled", "--regex", r"([1-4]{4}\n){3}[1-4]{4}")[1] == SOLVED + "\n"
+
+
+def test_chat_remembers_its_turns_until_clear(run):
+    llm, messages, answers = dlmfast.LLM(*loaded("dream-tiny")), [{"role": "system", "content": "Be brief."}], []
+    for message in ("one", "two"):
+        messages.append({"role": "user", "content": message})
+        answers.append(llm.chat(messages, gen_length=8, banned_ids=[500, 502])[0].text)
+        messages.append({"role": "assistant", "content": answers[-1]})
+    flags = ["--model", DREAM, "--device", "cpu", "--system", "Be brief.", "--gen-length", 8, "--banned-ids", "500,502"]
+    status, out, err = run("chat", *flags, stdin=b"one\r\n\r\ntwo\n/clear\none\n/exit\nnever read")
+    assert (status, out) == (0, "".join(f"{text.printable(answers[i])}\n\n" for i in (0, 1, 0)))
+    assert err.count("cut off") == 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_chat_in_a_terminal_shows_the_live_view_and_outlives_a_mistake():
+    import pty
+
+    screen, terminal = pty.openpty()
+    os.write(screen, f"hello\n{PUZZLE}\n/exit\n".encode())
+    command, env = [sys.executable, "-m", "dlmfast", "chat"], {**os.environ, "TERM": "xterm", "NO_COLOR": ""}
+    out = subprocess.check_output(command, stdin=terminal, stderr=terminal, env=env, timeout=120)
+    shown = os.read(screen, 65536).decode(errors="replace")
+    assert out.decode() == SOLVED + "\n\n" and "not answered: the bundled model" in shown and "confidence" in shown
 
 
 def test_infill_keeps_the_text(run):
@@ -126,6 +184,22 @@ def test_json_has_a_line_for_each_prompt_and_policy(run):
         (["generate", PUZZLE, "--gen", "3"], b"", "unrecognized"),
         (["generate", PUZZLE, "--dtype", "int4"], b"", "dtype"),
         (["generate", PUZZLE, "--trace", "/no/such/page.html"], b"", "--trace"),
+        (["generate", PUZZLE, "--system", "Be brief."], b"", "cannot read a system message"),
+        (["generate", PUZZLE, "--stop", ""], b"", "none of them empty"),
+        (["generate", "[MASK]", "--model", LLADA, "--infill", "--stop", "x"], b"", "--stop does not apply"),
+        (["generate", PUZZLE, "--regex", "1", "--choices", "1"], b"", "not allowed with"),
+        (["generate", PUZZLE, "--regex", "(1"], b"", "regex"),
+        (["generate", PUZZLE, "--json-schema", "{'type': 1}"], b"", "not valid JSON"),
+        (["generate", PUZZLE, "--json-schema", "nowhere.json"], b"", "nowhere.json"),
+        (["generate", PUZZLE, "--trace", "page.html", "--lookahead", "2"], b"", "--lookahead"),
+        (["chat"], b"hello", "the bundled model cannot read"),
+        (["chat"], b"caf\xe9 au lait", "not UTF-8"),
+        (["chat", "--banned-ids", "99"], b"", "outside the vocabulary"),
+        (["serve", "--port", "70000"], b"", "--port"),
+        (["serve", "--port", "0", "--api-key", ""], b"", "the API key is empty"),
+        (["serve", "--port", "0", "--max-queue", "0"], b"", "--max-queue"),
+        (["serve", "--port", "0", "--policy", "dicco"], b"", "did you mean 'dico'"),
+        (["serve", "--port", "0", "--eos-id", "99"], b"", "outside the vocabulary"),
         (["bench", "--rows", "300"], b"", "multiple"),
         (["bench", "--rows", "1048576", "--vocab", "1000000000", "--device", "cpu"], b"", "no memory"),
         (["genrate"], b"", "invalid choice"),

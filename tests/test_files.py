@@ -6,12 +6,12 @@ import stat
 
 import pytest
 
-from dlmfast.cli.prompts import read_prompts
+from dlmfast.cli.prompts import read_prompt_file
 from dlmfast.utils import files
 from dlmfast.utils.limits import MAX_NESTING, MAX_TEXT_LENGTH
 
 READERS = {"txt": files.read_text, "json": files.read_json, "toml": files.read_toml, "yaml": files.read_yaml}
-READERS["jsonl"] = lambda path: [prompt for _, prompt in read_prompts(str(path))]
+READERS["jsonl"] = lambda path: [prompt for _, prompt in read_prompt_file(str(path))]
 CLEAN = [
     ("txt", "café\nb\n", "café\nb\n"),
     ("json", '{"a":\n["café", 1e-3]}\n', {"a": ["café", 0.001]}),

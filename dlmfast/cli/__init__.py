@@ -21,6 +21,8 @@ from ..utils.text import printable
 COMMANDS = {
     "demo": ("demo", "watch a model solve a Sudoku, then compare four policies"),
     "generate": ("generate", "generate text, or fill in masks"),
+    "chat": ("chat", "chat with a model in the terminal"),
+    "serve": ("serve", "serve a model over an OpenAI-compatible HTTP API"),
     "eval": ("evaluate", "measure accuracy and speed on a task"),
     "grade": ("grade", "grade stored outputs, without a model"),
     "sweep": ("sweep", "run a grid of evaluations from one file"),

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import bundled
+from .. import bundled, policies
+from ..options import DecodeParams, EngineConfig
+from ..text.prompts import Prompt, build_constraint, read_stops
 from ..utils import text
-from . import options
-from .prompts import read_prompts
+from ..utils.files import parse_json, read_json
+from . import options, text_options
+from .prompts import read_prompt_file
 
 if TYPE_CHECKING:
-    from ..engine.result import Result, Step
+    from ..text.completion import Completion
 
 JSON_VERSION = 1
 
@@ -24,46 +27,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", nargs="?", metavar="PROMPT", help="without it, prompts come from --file or stdin, one a line")
     add("--file", metavar="FILE", help='one prompt a line, or .jsonl with {"prompt": ...}; - is stdin')
+    text_options.add_arguments(parser)
+    constraint = parser.add_mutually_exclusive_group().add_argument
+    constraint("--regex", metavar="PATTERN", help="the answer must match this in full")
+    constraint("--json-schema", metavar="SCHEMA", help="the answer must be JSON of this schema: a file, or its text")
+    constraint("--choices", action="append", metavar="TEXT", help="an allowed answer; repeat it for each")
     add("--infill", action="store_true", help="fill each [MASK] in the prompt, and add nothing")
     add("--no-chat", dest="chat", action="store_false", help="do not use the model's chat template")
     add("--json", action="store_true", help="print one JSON object for each answer")
     add("--trace", type=Path, metavar="FILE.html", help="write a page that shows each step")
     options.add_model_arguments(parser)
     options.add_decoding_arguments(parser).add_argument(
-        "--policy", action="append", metavar="NAME[:KEY=VALUE,...]", help="default: dico; repeat it to compare several"
+        "--policy", action="append", metavar="POLICY", help=f"{options.POLICY_HELP}. Repeat it to compare several"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    prompts, settings = _prompts(arguments), options.decoding_options(arguments)
-    if arguments.model is None:
-        prompts, settings["gen_length"] = _for_bundled_model(arguments, prompts)
-    settings |= {n: getattr(arguments, n) for n in ("gen_length", "block_length") if getattr(arguments, n) is not None}
+    prompts, keywords = _prompts(arguments), text_options.request_options(arguments)
     _check_flags(arguments, len(prompts))
+    if arguments.model is None:
+        prompts, gen_length = _for_bundled_model(arguments, prompts)
+        keywords = {"gen_length": gen_length} | keywords
+    chosen = {name: policies.resolve(name) for name in arguments.policy or []}
 
-    from ..policies.imported import read_policy
-
-    policies = {name: read_policy(name) for name in arguments.policy or ["dico"]}
-    job = _Job(arguments, [prompt for _, prompt in prompts], settings)
-    for name, policy in policies.items():
-        result = job.decode(name, policy)
-        job.print_answers(name, result, separate=len(prompts) * len(policies) > 1)
-        figures = f"steps={int(result.steps.sum())} forwards={int(result.forwards.sum())} SRR={result.srr:.2f}"
-        print(f"backend={result.backend} {figures} TPS={result.tps:.1f} policy={text.printable(name)}", file=sys.stderr)
+    batch = _Batch(arguments, [prompt for _, prompt in prompts], keywords)
+    for name, policy in (chosen or {batch.default_policy: None}).items():
+        batch.decode_and_print(name, policy, separate=len(prompts) > 1 or len(chosen) > 1)
     if arguments.trace:
         from ..views.trace import write_page
 
-        write_page(arguments.trace, arguments.model or "bundled", prompts[0][1], job.traces)
+        write_page(arguments.trace, arguments.model or bundled.NAME, prompts[0][1], batch.traces)
     return 0
 
 
 def _prompts(arguments: argparse.Namespace) -> list[tuple[str, str]]:
+    """Pairs of a place, for error messages, and a prompt."""
     if arguments.prompt is not None and arguments.file:
         raise ValueError("give either PROMPT or --file, not both")
     if arguments.prompt not in (None, "-"):
         return [("", arguments.prompt)]
     source = arguments.file or arguments.prompt
-    prompts = read_prompts(source or "-") if source or (sys.stdin and not sys.stdin.isatty()) else []
+    prompts = read_prompt_file(source or "-") if source or (sys.stdin and not sys.stdin.isatty()) else []
     if not prompts and (source or arguments.model):
         raise ValueError(f"{source} holds no prompt" if source else "no prompt: give PROMPT, --file, or lines on stdin")
     if not prompts:
@@ -74,6 +78,7 @@ def _prompts(arguments: argparse.Namespace) -> list[tuple[str, str]]:
 def _for_bundled_model(
     arguments: argparse.Namespace, prompts: list[tuple[str, str]]
 ) -> tuple[list[tuple[str, str]], int]:
+    """The prompts in the form that the model was trained on, and a `gen_length` that holds each answer."""
     if arguments.infill or not arguments.chat:
         flag = "--infill" if arguments.infill else "--no-chat"
         raise ValueError(f"the bundled model cannot read a prompt under {flag}; name another model with --model")
@@ -89,71 +94,114 @@ def _for_bundled_model(
 
 
 def _check_flags(arguments: argparse.Namespace, prompts: int) -> None:
-    if arguments.infill and arguments.gen_length is not None:
-        raise ValueError("--gen-length does not apply to --infill, which fills one token for each [MASK]")
+    text_options.check_system(arguments)
+    for name in ("gen_length", "system", "stop", "regex", "json_schema", "choices") if arguments.infill else ():
+        if getattr(arguments, name) is not None:
+            flag = "--" + name.replace("_", "-")
+            raise ValueError(f"{flag} does not apply to --infill, which fills one token for each [MASK]")
     if arguments.trace and prompts > 1:
         raise ValueError(f"--trace shows one prompt, and {prompts} were given")
+    if arguments.trace and arguments.lookahead:
+        raise ValueError("--trace shows one step for each pass; leave out --lookahead, which gives the same tokens")
     if arguments.trace and (arguments.trace.is_dir() or not arguments.trace.parent.is_dir()):
         raise ValueError(f"--trace must name a file in a folder that exists, not {arguments.trace}")
 
 
-class _Job:
+def _read_schema(value: str | None) -> Any:
+    if value is None:
+        return None
+    schema = parse_json(value, "--json-schema") if value.lstrip().startswith("{") else read_json(value)
+    if not isinstance(schema, dict):
+        raise ValueError(f"{value} must hold a JSON schema, which is an object")
+    return schema
+
+
+class _Batch:
     """The loaded model and the encoded prompts, which each policy decodes in turn."""
 
-    def __init__(self, arguments: argparse.Namespace, prompts: list[str], settings: dict[str, Any]) -> None:
-        from ..models.info import describe
+    def __init__(self, arguments: argparse.Namespace, prompts: list[str], keywords: dict[str, Any]) -> None:
+        self.arguments, self.prompts, self.stops = arguments, prompts, read_stops(arguments.stop)
+        config, schema = options.given(arguments, EngineConfig), _read_schema(arguments.json_schema)
+
+        from ..engine.engine import Engine
+        from ..text.text_engine import TextEngine
         from ..views.pieces import Pieces
 
-        self.arguments, self.prompts, self.settings = arguments, prompts, settings
-        self.model, self.tokenizer = options.load_model(arguments)
-        info = describe(self.model, self.model.device)
-        self.end_ids = info.end_ids
-        self.pieces = Pieces(self.tokenizer, info.mask_id or 0, self.end_ids)
+        model, tokenizer = options.load_model(arguments)
+        self.engine = TextEngine(Engine(model, **config), tokenizer)
+        info = self.engine.engine.info
+        self.default_policy = info.decoding.policy or "dico"
+        self.pieces = Pieces.of(tokenizer, info, DecodeParams(**keywords))
         self.traces: list[dict[str, Any]] = []
+        constraint = build_constraint(tokenizer, arguments.regex, schema, arguments.choices)
+        self.keywords = keywords | {"constraint": constraint}
         if arguments.infill:
-            self.ids = [text.encode_infill(self.tokenizer, prompt) for prompt in prompts]
+            self.ids = [text.encode_infill(tokenizer, prompt) for prompt in prompts]
         else:
-            self.ids = [text.encode(self.tokenizer, prompt, chat=arguments.chat) for prompt in prompts]
+            self.ids = [text.encode(tokenizer, prompt, arguments.system, arguments.chat) for prompt in prompts]
 
-    def decode(self, name: str, policy: Any) -> Result:
-        from ..engine.api import decode, infill
-        from ..views.trace import Trace
+    def decode_and_print(self, name: str, policy: Any, separate: bool) -> None:
+        completions = self._completions(policy)
+        started = time.perf_counter()
+        self._decode(name, completions)
+        seconds = time.perf_counter() - started
 
-        trace = Trace(name, self.pieces)
-        with contextlib.ExitStack() as stack:
-            watchers = [trace] if self.arguments.trace else []
-            watchers += [stack.enter_context(self._view())] if sys.stderr.isatty() else []
+        committed = [int((each.result.order >= 0).sum()) for each in completions]
+        shared = {"tps": sum(committed) / seconds, "seconds": seconds, "backend": completions[0].result.backend}
+        records = [self._record(i, name, each, committed[i]) | shared for i, each in enumerate(completions)]
+        for record in records:
+            if self.arguments.json:
+                print(json.dumps(record), flush=True)
+            else:
+                print(text.printable(record["text"]), end="\n\n" if separate else "\n", flush=True)
 
-            def on_step(step: Step) -> None:
-                for watcher in watchers:
-                    watcher(step)
+        steps, forwards = (sum(record[key] for record in records) for key in ("steps", "forwards"))
+        figures = f"steps={steps} forwards={forwards} SRR={sum(committed) / forwards:.2f} TPS={shared['tps']:.1f}"
+        print(f"backend={shared['backend']} {figures} policy={text.printable(name)}", file=sys.stderr)
+        if cut := sum(record["finish_reason"] == "length" for record in records):
+            text_options.warn_cut_off(completions[0].gen_length, cut, len(records))
 
-            function: Any = infill if self.arguments.infill else decode
-            result = function(
-                self.model, self.ids, policy=policy, on_step=on_step if watchers else None, **self.settings
-            )
-        if self.arguments.trace:
-            given = [token != self.pieces.mask_id for token in self.ids[0]] if self.arguments.infill else None
-            self.traces.append(trace.finish(result, given))
-        return result
+    def _completions(self, policy: Any) -> list[Completion]:
+        from ..text.completion import Completion, InfillCompletion
 
-    def _view(self) -> Any:
-        from rich.console import Console
+        kind = InfillCompletion if self.arguments.infill else Completion
+        # Prompt i draws from seed + i, as row i of `decode` does.
+        first = self.keywords.get("seed")
+        seeds = [None if first is None else first + i for i in range(len(self.ids))]
+        return [
+            kind(Prompt(ids), self.keywords | {"policy": policy, "seed": seed}, self.stops)
+            for ids, seed in zip(self.ids, seeds, strict=True)
+        ]
 
+    def _decode(self, name: str, completions: list[Completion]) -> None:
         from ..views import live
+        from ..views.trace import TraceRecorder
 
-        console = Console(stderr=True)
-        return live.watch(console, self.pieces) if len(self.ids) == 1 else live.count(console, len(self.ids))
+        recorder = TraceRecorder(name, self.pieces) if self.arguments.trace else None
+        with live.watch_stderr(self.pieces, enabled=len(completions) == 1) as show:
+            watchers = [watcher for watcher in (recorder, show) if watcher is not None]
 
-    def print_answers(self, policy: str, result: Result, separate: bool) -> None:
-        for index, tokens in enumerate(result.tokens.tolist()):
-            kept = tokens[: len(self.ids[index])] if self.arguments.infill else text.before_end(tokens, self.end_ids)
-            answer = text.to_text(self.tokenizer, kept)
-            if not self.arguments.json:
-                print(text.printable(answer), end="\n\n" if separate else "\n", flush=True)
-                continue
-            record = {"version": JSON_VERSION, "index": index, "prompt": self.prompts[index], "policy": policy}
-            record |= {"text": answer, "tokens": list(kept)}
-            record |= {"steps": int(result.steps[index]), "forwards": int(result.forwards[index])}
-            record |= {"srr": int((result.order[index] >= 0).sum()) / int(result.forwards[index])}
-            print(json.dumps(record | {"tps": result.tps, "seconds": result.seconds, "backend": result.backend}))
+            def on_step(completion: Completion) -> None:
+                for watcher in watchers:
+                    watcher(completion.request.last_step())
+
+            self.engine.run(completions, on_step, progress=True)
+        if recorder is not None:
+            given = [token != self.pieces.mask_id for token in self.ids[0]] if self.arguments.infill else None
+            self.traces.append(recorder.finish(completions[0].result, given))
+
+    def _record(self, index: int, policy: str, completion: Completion, committed: int) -> dict[str, Any]:
+        output = completion.output
+        assert output is not None
+        return {
+            "version": JSON_VERSION,
+            "index": index,
+            "prompt": self.prompts[index],
+            "policy": policy,
+            "text": output.text,
+            "tokens": output.token_ids,
+            "finish_reason": output.finish_reason,
+            "steps": int(completion.result.steps[0]),
+            "forwards": output.forwards,
+            "srr": committed / output.forwards,
+        }

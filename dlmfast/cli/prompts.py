@@ -10,7 +10,7 @@ from ..utils.files import decode_lines, join_lines, parse_json, read_text
 from ..utils.limits import MAX_DOCUMENT_LENGTH, MAX_TEXT_LENGTH
 
 
-def read_prompts(path: str) -> list[tuple[str, str]]:
+def read_prompt_file(path: str) -> list[tuple[str, str]]:
     """Returns (file and line, prompt) pairs. A line is one prompt; in a .jsonl file, {"prompt": ...} or a string."""
     name = "stdin" if path == "-" else path
     suffix = Path(path.lower().removesuffix(".gz")).suffix

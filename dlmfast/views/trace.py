@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 FORMAT, VERSION = "dlmfast-trace", 1
 
 
-class Trace:
-    """One policy's decode of one row. As an `on_step`, it keeps only what each step changed."""
+class TraceRecorder:
+    """An `on_step` callback that records one row's decode: the scored positions of each pass, with their confidence."""
 
     def __init__(self, policy: str, pieces: Pieces) -> None:
         self.policy, self.pieces = policy, pieces
@@ -36,7 +36,7 @@ class Trace:
         )
 
     def finish(self, result: Result, given: list[bool] | None) -> dict[str, Any]:
-        """`given` marks the tokens of an infilled text that were never masked."""
+        """Returns the data of one panel. `given` marks the tokens of an infilled text that were never masked."""
         order = result.order[0].tolist()
         return {
             "policy": printable(self.policy),
@@ -51,7 +51,7 @@ class Trace:
 
 def write_page(path: Path, model: str, prompt: str, runs: list[dict[str, Any]]) -> None:
     data = {"format": FORMAT, "version": VERSION, "model": printable(model), "prompt": printable(prompt), "runs": runs}
-    # With no "<" in it, no text can close the script element. The page only ever sets textContent.
+    # Escaping "<" keeps any text from closing the script element. The page shows text through textContent only.
     embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     page = resources.files(__package__).joinpath("trace.html").read_text("utf-8").replace("__DATA__", embedded)
     write_whole(path, [page.encode()])

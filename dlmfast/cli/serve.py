@@ -1,0 +1,110 @@
+"""`dlmfast serve`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import ipaddress
+import os
+import socket
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+from .. import bundled, policies
+from ..options import EngineConfig
+from ..utils.checks import integer
+from ..utils.limits import MAX_LENGTH, MAX_QUEUE, MAX_SERVED_LENGTH
+from ..utils.text import printable
+from . import options, text_options
+
+if TYPE_CHECKING:
+    from ..server.app import Server
+
+KEY_VARIABLE = "DLMFAST_API_KEY"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1, this machine only)")
+    add("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
+    add("--api-key", metavar="KEY", help=f"require this key for all of /v1 (default: ${KEY_VARIABLE}, or none)")
+    add("--served-model-name", metavar="NAME", help="the model's name in requests (default: the value of --model)")
+    add(
+        "--max-model-len",
+        type=int,
+        metavar="N",
+        help=f"most tokens in a prompt and its answer (default: the model's length, up to {MAX_SERVED_LENGTH})",
+    )
+    add(
+        "--max-queue",
+        type=int,
+        default=MAX_QUEUE,
+        metavar="N",
+        help=f"most answers running or waiting; more get status 429 (default: {MAX_QUEUE})",
+    )
+    options.add_model_arguments(parser)
+    decoding = options.add_decoding_arguments(parser, skip=("seed",))
+    decoding.description = "Where a request has a field of the same name, the flag sets its default."
+    decoding.add_argument("--policy", metavar="POLICY", help=options.POLICY_HELP)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for library in ("fastapi", "uvicorn", "prometheus_client"):
+        if importlib.util.find_spec(library) is None:
+            raise ValueError(f"serve needs {library}, from the 'serve' extra: pip install '.[serve]' in a checkout")
+    api_key = _api_key(arguments)
+    # The port is taken before the model loads, so that a clash shows at once.
+    with bind(arguments.host, arguments.port) as listener:
+        server = build_server(arguments, api_key)
+        host, port = listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(host).is_loopback:
+            warnings.warn(f"anyone who can reach {host} can use the model; set --api-key", stacklevel=1)
+        listener.listen()
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        print(f"serving {printable(server.service.name)} at {url}/v1 (Ctrl-C stops it)", file=sys.stderr, flush=True)
+        server.run([listener])
+    return 0
+
+
+def bind(host: str, port: int) -> socket.socket:
+    port = integer("--port", port, most=65535)
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # asyncio turns Nagle's delay off only for a socket that names TCP as its protocol.
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host!r}, port {port}: {error.strerror}") from None
+    return listener
+
+
+def build_server(arguments: argparse.Namespace, api_key: str | None) -> Server:
+    defaults, config = text_options.request_options(arguments), options.given(arguments, EngineConfig)
+    defaults["policy"] = arguments.policy and policies.resolve(arguments.policy)
+    max_queue = integer("--max-queue", arguments.max_queue, least=1)
+    if arguments.max_model_len is not None:
+        integer("--max-model-len", arguments.max_model_len, least=2, most=MAX_LENGTH)
+
+    from ..engine.engine import Engine
+    from ..server.app import Server
+    from ..server.service import Service
+    from ..server.worker import Worker
+    from ..text.text_engine import TextEngine
+
+    model, tokenizer = options.load_model(arguments)
+    # The second engine never runs a pass. It checks requests, off the thread of the first.
+    engine, checker = (TextEngine(Engine(model, **config), tokenizer) for _ in range(2))
+    checker.check(defaults)
+    length = arguments.max_model_len or min(engine.engine.info.max_length or MAX_SERVED_LENGTH, MAX_SERVED_LENGTH)
+    name = arguments.served_model_name or arguments.model or bundled.NAME
+    return Server(Service(Worker(engine, max_queue), checker, name, defaults, length), api_key)
+
+
+def _api_key(arguments: argparse.Namespace) -> str | None:
+    key = os.environ.get(KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
+    # An unset shell variable gives an empty key, which must not open the server to all.
+    if key is not None and not key.strip():
+        raise ValueError(f"the API key is empty; give one, or leave out --api-key and unset {KEY_VARIABLE}")
+    return key and key.strip()

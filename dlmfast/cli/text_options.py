@@ -1,0 +1,32 @@
+"""What `generate`, `chat` and `serve` share beyond the option list."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import Any
+
+from ..options import DecodeParams
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; may be repeated")
+
+
+def check_system(arguments: argparse.Namespace) -> None:
+    if arguments.system and arguments.model is None:
+        raise ValueError("the bundled model cannot read a system message; name another model with --model")
+
+
+def request_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `Engine.add` that the flags set, except the policy."""
+    keywords = {name: value for name, value in options.given(arguments, DecodeParams).items() if name != "policy"}
+    # `given` omits a flag at its default, but an explicit length must win over the one that suits the bundled model.
+    return keywords if arguments.gen_length is None else {"gen_length": arguments.gen_length} | keywords
+
+
+def warn_cut_off(gen_length: int, cut: int = 1, answers: int = 1) -> None:
+    which = "the answer was" if answers == 1 else f"{cut} of {answers} answers were"
+    print(f"dlmfast: warning: {which} cut off at {gen_length} tokens; raise --gen-length", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server behind `dlmfast serve`. It needs the `serve` extra."""
