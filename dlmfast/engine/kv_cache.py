@@ -55,8 +55,8 @@ class PrefixCache(KVCache):
         block = sequence.block
         if sequence.cached_block != block.start:
             return 0, block.visible
-        # With shifted logits, the position before the block predicts the block's first token.
-        start = max(block.start - sequence.grid.decoding.shift, 0)
+        # With shifted logits, the position before the block predicts the block's first token, while that is masked.
+        start = max(block.start - (0 if sequence.policy.commits_first_position else sequence.grid.decoding.shift), 0)
         return start, block.visible if self.computes_later_blocks else block.stop
 
 
