@@ -160,6 +160,24 @@ TARGETS = [
         11,
         " GB",
     ),
+    *(
+        Target(
+            f"Throughput of the {way} with 16 clients, as a share of `LLM`'s",
+            cpu("server", "random model"),
+            ratio("LLM", variant, 100),
+            ">=",
+            90,
+            "%",
+        )
+        for way, variant in (("server", "server"), ("streaming server", "server, streaming"))
+    ),
+    Target(
+        "Server memory after 10,000 requests, over that after 1,000",
+        cpu("server", "memory"),
+        ratio("last", "first"),
+        "<=",
+        1.02,
+    ),
     # A copy moves each byte twice.
     Target(
         "H100 `score`, bf16, 4,096 rows: share of the copy bandwidth",
