@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import statistics
 import time
 import tracemalloc
@@ -11,7 +12,7 @@ import pytest
 
 import dlmfast
 from dlmfast import bundled
-from dlmfast.evaluation import evaluate
+from dlmfast.evaluation import digests, evaluate
 from dlmfast.utils import text
 
 TINY = Path(__file__).parents[1] / "tests" / "data" / "checkpoints" / "llada-tiny"
@@ -63,3 +64,36 @@ def test_memory(benchmark, tmp_path):
     benchmark.extra_info.update(peak_bytes={counts[0]: few, counts[1]: many})
     print(f"\n{benchmark.name}: {benchmark.extra_info}")
     assert (many - few) / (counts[1] - counts[0]) < 64
+
+
+def test_weights_digest(benchmark, tmp_path):
+    """Identifying a checkpoint, against a plain read of the same files. Both come from the page cache."""
+    shards, piece, ratios, speeds = (
+        [tmp_path / f"{number}.safetensors" for number in range(4)],
+        os.urandom(1 << 20),
+        [],
+        [],
+    )
+    for shard in shards:
+        with shard.open("wb") as file:
+            file.writelines([piece] * 128)
+    size = sum(shard.stat().st_size for shard in shards)
+
+    def both():
+        started, buffer = time.process_time(), bytearray(1 << 20)
+        for shard in shards:
+            with shard.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+        middle = time.process_time()
+        digests.of_files(shards)
+        seconds = time.process_time() - middle
+        ratios.append(seconds / (middle - started))
+        speeds.append(size / 1e9 / seconds)
+
+    benchmark.pedantic(both, rounds=5)
+    figures = {"against_read": ratios, "gb_per_cpu_second": speeds}
+    benchmark.extra_info.update({name: round(statistics.median(values), 2) for name, values in figures.items()})
+    print(f"\n{benchmark.name}: {benchmark.extra_info}")
+    for shard in shards:
+        shard.unlink()

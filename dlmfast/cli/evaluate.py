@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import sys
+import warnings
 from typing import Any
 
+from ..options import LoadConfig
 from ..utils.text import printable
 from . import grade, options
 
@@ -25,40 +27,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_model_arguments(parser)
     group = options.add_decoding_arguments(parser)
-    group.add_argument("--policy", default="dico", help="NAME[:KEY=VALUE,...] (default: dico)")
+    group.add_argument("--policy", action="append", default=[], help=options.POLICY_HELP)
+    group.add_argument("--regex", metavar="PATTERN", help="every answer must match this regular expression")
+    group.add_argument(
+        "--json-schema", metavar="SCHEMA", help="every answer must be JSON of this schema: a file, or text"
+    )
     group.add_argument(
         "--strategy",
         default="single",
         help="single (the default), or a vote among several samples: self_consistency:traces=8, deepconf:traces=8",
     )
+    parser.set_defaults(stop_at_eos=None)  # the protocol decides
 
 
 def run(arguments: argparse.Namespace) -> int:
     from ..evaluation.display import print_table
     from ..evaluation.run import Run
-    from ..evaluation.settings import Settings
+    from ..evaluation.settings import DEFAULTS, Settings
     from ..evaluation.source import Source
     from ..evaluation.workers import joined
 
-    given: dict[str, Any] = vars(arguments) | options.decoding_options(arguments) | {"seed": arguments.seed or 0}
-    settings = Settings(**{field.name: given[field.name] for field in dataclasses.fields(Settings)})
+    policy = arguments.policy[-1] if arguments.policy else None
+    if len(arguments.policy) > 1:
+        warnings.warn(
+            f"eval runs one policy, so only --policy {policy} counts; dlmfast sweep runs several", stacklevel=1
+        )
+    flags: dict[str, Any] = vars(arguments) | {"policy": policy}
+    settings = Settings(**{name: flags[name] for name in DEFAULTS if flags.get(name) is not None})
+    loading = LoadConfig(**options.given(arguments, LoadConfig))
     with joined() as workers:
-        source = Source(arguments.model, workers.device(arguments.device), arguments.dtype, arguments.revision)
+        source = Source(arguments.model, dataclasses.replace(loading, device=workers.device(loading.device)))
         source.before_loading = options.quiet_transformers
         evaluation = Run(settings, source, arguments.out, workers, progress=True)
-        summary = evaluation.execute()
+        evaluation.execute()
     if workers.rank:
         return 0
-    if kept := summary["questions"] - evaluation.asked:
-        print(printable(f"{kept} of {summary['questions']} samples were in {arguments.out} already"), file=sys.stderr)
-    facts = [
-        summary["model"]["name"],
-        settings.task,
-        f"{summary['questions']} questions",
-        f"{settings.protocol} protocol",
-    ]
-    facts += [f"code run under {summary['config']['sandbox']}"] if summary["config"]["sandbox"] else []
-    facts += [f"{name} {score:.1f}%" for name, score in summary["scores"].items()]
+
+    plan, totals = evaluation.plan, evaluation.totals
+    if kept := totals.questions - evaluation.asked:
+        print(printable(f"{kept} of {totals.questions} samples were in {arguments.out} already"), file=sys.stderr)
+    facts = [source.name, settings.task, f"{totals.questions} questions", f"{settings.protocol} protocol"]
+    facts += [f"{plan.config['quantize']} weights"] if plan.config["quantize"] else []
+    facts += [f"code run under {plan.config['sandbox']}"] if plan.config["sandbox"] else []
+    facts += [f"{name} {score:.1f}%" for name, score in totals.figures()["scores"].items()]
     print(printable(", ".join(facts)))
-    print_table([summary])
-    return 0
+    votes = f" {plan.strategy.name} x{plan.strategy.traces}" if plan.strategy.parameters else ""
+    print_table([(plan.config["policy"] + votes, totals)])
+    if evaluation.failure:
+        print(f"dlmfast: error: {evaluation.failure}", file=sys.stderr)
+    return 1 if evaluation.failure else 0

@@ -6,6 +6,8 @@ import argparse
 import sys
 from typing import Any
 
+from ..utils.text import printable
+
 HANDS_OVER = True
 
 
@@ -34,6 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
         sys.argv, DiffusionLM.on_report = argv, None
     for info in reports:
         if info["srr"] is not None:
-            speeds = (f"{name}={number(info[name], 2)}" for name in ("srr", "tps", "tokens_per_forward", "answer_tps"))
-            print(f"policy={info['policy']}", *speeds)
+            answer, padded = (
+                " ".join(f"{name}={number(info[name], 2)}" for name in names)
+                for names in (("tokens_per_forward", "answer_tps"), ("srr", "tps"))
+            )
+            print(f"answer tokens: {answer} cut_off={info['cut_off']}/{info['answers']}")
+            print(printable(f"with end-token padding: policy={info['policy']} {padded}"))
     return 0

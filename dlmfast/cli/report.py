@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", metavar="DIR", help="results of eval or sweep, at any depth")
     parser.add_argument("--out", metavar="DIR", help="for the report's files (default: report, in the first DIR)")
     parser.add_argument(
-        "--baseline", metavar="POLICY", help="what the paired tests compare each policy with (default: topk)"
+        "--baseline", metavar="POLICY", help="the policy for speed-ups and paired tests (default: topk)"
     )
 
 
@@ -26,36 +26,42 @@ def run(arguments: argparse.Namespace) -> int:
     from ..evaluation.folder import replace_file
     from ..evaluation.settings import policy_name
     from ..experiments import plots, render, report, stored
+    from ..experiments.methods import baselines, pool
     from ..utils.checks import one_of
 
-    results, problems = stored.collect(arguments.folders)
-    baseline = policy_name(arguments.baseline or "topk")
-    if arguments.baseline and results:
-        one_of("baseline", baseline, dict.fromkeys(result.policy for result in results))
-    blocks = report.build(results, problems, baseline)
-    wanted = [(place, block) for place, block in enumerate(blocks) if isinstance(block, report.Plot)]
+    runs, problems = stored.collect(arguments.folders)
+    policy = policy_name(arguments.baseline or "topk")
+    if arguments.baseline and runs:
+        one_of("baseline", policy, dict.fromkeys(each.policy for each in runs))
+    methods = pool(runs)
+    compared = baselines(methods, policy)
+    parts = report.build(methods, compared, problems)
+    wanted = {place: part for place, part in enumerate(parts) if isinstance(part, report.Plot)}
     if wanted and importlib.util.find_spec("matplotlib") is None:
         warnings.warn(f"the report has no plots: {extras.missing('drawing', 'matplotlib', 'eval')}", stacklevel=1)
-        wanted = []
-    images = {place: (f"plot-{number}.png", plots.draw(plot)) for number, (place, plot) in enumerate(wanted, 1)}
+        wanted = {}
+    names = {place: f"plot-{number}" for number, place in enumerate(wanted, 1)}
+    images = {place: plots.draw(plot) for place, plot in wanted.items()}
     documents = {
-        "report.md": render.markdown(blocks, images),
-        "report.tex": render.latex(blocks, images),
-        "report.html": render.page(blocks, images),
-        "report.csv": render.spreadsheet(results),
+        "report.md": render.markdown(parts, names),
+        "report.tex": render.latex(parts, names),
+        "report.html": render.page(parts, {place: each["png"] for place, each in images.items()}),
+        "report.csv": render.spreadsheet(methods, compared),
     }
-    print(render.markdown(blocks, {}), end="")
+    files = {f"{names[place]}.{kind}": image for place in images for kind, image in images[place].items()}
+    print(render.markdown(parts, {}), end="")
 
     out = Path(arguments.out or Path(arguments.folders[0], "report")).expanduser()
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OSError(f"{out} cannot be made a folder ({error.strerror}); name another with --out") from None
-    for name, content in [*images.values(), *((name, text.encode()) for name, text in documents.items())]:
+    for name, content in (files | {name: text.encode() for name, text in documents.items()}).items():
         replace_file(out / name, [content])
     if problems:
         folders = list(dict.fromkeys(folder for folder, _ in problems))
         more = f" and {len(folders) - NAMED} more" if len(folders) > NAMED else ""
         warnings.warn(f"not whole: {', '.join(folders[:NAMED])}{more}", stacklevel=1)
-    print(printable(f"wrote {', '.join(documents)} to {out}"), file=sys.stderr)
+    drawn = f", and each plot as {', '.join(plots.FORMATS)}," if images else ""
+    print(printable(f"wrote {', '.join(documents)}{drawn} to {out}"), file=sys.stderr)
     return 0

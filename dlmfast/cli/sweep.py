@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a TOML or YAML file")
     parser.add_argument("--out", metavar="DIR", help="for a folder for each run; the same command resumes there")
-    parser.add_argument("--dry-run", action="store_true", help="list the runs, and start none")
+    parser.add_argument("--dry-run", action="store_true", help="check the files and list the runs, but start none")
     parser.add_argument("--device", default="auto", help="auto (the GPU if there is one), cpu, cuda, cuda:1, ...")
     group = parser.add_argument_group("changes to the file")
     group.add_argument("--limit", type=int, metavar="N", help="only the first N questions of each run")
@@ -34,14 +34,17 @@ def run(arguments: argparse.Namespace) -> int:
     from ..evaluation.display import print_table
     from ..evaluation.workers import joined
     from ..experiments.grid import read_grid
-    from ..experiments.sweep import Sweep, labels, state
+    from ..experiments.sweep import Sweep, check_files, find_earlier, labels, state
 
     if arguments.out is None and not arguments.dry_run:
         raise ValueError("--out DIR is needed for the results, or --dry-run to list the runs")
     entries = read_grid(arguments.config, _overrides(arguments))
     if arguments.dry_run:
+        check_files(entries)
+        out = None if arguments.out is None else Path(arguments.out).expanduser()
+        earlier = find_earlier(entries, out, Path(arguments.config).name) if out else {}
         for entry, label in zip(entries, labels(entries), strict=True):
-            done = "new" if arguments.out is None else state(Path(arguments.out, entry.folder).expanduser())
+            done = "started" if entry.folder in earlier else state(out / entry.folder) if out else "new"
             print(printable(f"{done}\t{label}\t{entry.folder}"))
         print(f"{len(entries)} runs", file=sys.stderr)
         return 0
@@ -52,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     if workers.rank:
         return 0  # torchrun would end the first worker before it has printed the failures
     if sweep.finished:
-        print_table([summary for _, summary in sweep.finished], [label for label, _ in sweep.finished])
+        print_table(sweep.finished)
     if sweep.failed:
         print(f"{len(sweep.failed)} of {len(entries)} runs failed:", file=sys.stderr)
         for label, cause in sweep.failed:
@@ -68,7 +71,7 @@ def _overrides(arguments: argparse.Namespace) -> Overrides:
         key, equals, value = item.partition("=")
         if not equals:
             raise ValueError(f"write --set {item} as KEY=VALUE")
-        values[key] = read_value(value)
+        values[key] = read_value(value, f"--set {key}")
     if arguments.limit is not None:
         values["limit"] = arguments.limit
     # A checkpoint's folder may be named like step=500.

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -18,6 +17,19 @@ from ..utils.text import printable
 from .metrics import Totals, rates
 
 LOG_SECONDS = 30  # between lines, when stderr is a file
+# By heading: the summary's field, and its format.
+_COLUMNS = {
+    "tokens/pass": ("tokens_per_forward", ".2f"),
+    "tokens/s": ("answer_tps", ".1f"),
+    "cut off": ("cut_off", "d"),
+    "SRR": ("srr", ".2f"),
+    "TPS": ("tps", ".1f"),
+    "avg tokens": ("average_tokens", ".1f"),
+    "TFLOPs": ("tflops", ".4g"),
+    "time s": ("seconds", ".1f"),
+}
+# A terminal with fewer columns than WIDE does not get these.
+WIDE, _WIDE_ONLY = 110, ("avg tokens", "TFLOPs", "time s")
 
 
 @contextlib.contextmanager
@@ -26,7 +38,8 @@ def progress(label: str, totals: Totals, left: int) -> Iterator[Callable[[], Non
     before, total = totals.questions, totals.questions + left
 
     def figures() -> str:
-        return f"accuracy {totals.accuracy:.1f}%  TPS {number(rates(totals.sums)['tps'], 1)}"
+        padded, answer = (number(rates(totals.sums)[name], 1) for name in ("tps", "answer_tps"))
+        return f"accuracy {totals.accuracy:.1f}%  TPS {padded} padded, {answer} tokens/s"
 
     console = Console(stderr=True)
     if console.is_terminal:
@@ -54,23 +67,24 @@ def number(value: float | None, decimals: int) -> str:
     return "-" if value is None else f"{value:.{decimals}f}"
 
 
-def print_table(summaries: Sequence[Mapping[str, Any]], labels: Sequence[str] = ()) -> None:
-    """`labels` name the rows of a sweep, whose runs differ in more than their policy."""
+def print_table(rows: Sequence[tuple[str, Totals]]) -> None:
+    """A row for each run, with its label."""
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 1000)
+    columns = {name: column for name, column in _COLUMNS.items() if console.width >= WIDE or name not in _WIDE_ONLY}
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("strategy", overflow="fold")
-    for heading in ("accuracy % (95% CI)", "SRR", "TPS", "avg tokens", "TFLOPs", "time s"):
+    for heading in ("accuracy % (95% CI)", *columns):
         table.add_column(heading, justify="right", no_wrap=True)
-    for row, summary in enumerate(summaries):
-        strategy = summary["strategy"]
-        several = f" {strategy['name']} x{strategy['parameters']['traces']}" if strategy["parameters"] else ""
-        low, high = summary["accuracy_interval"]
+    for label, totals in rows:
+        figures = totals.figures()
+        cells = ["-" if figures[name] is None else format(figures[name], form) for name, form in columns.values()]
         table.add_row(
-            Text(printable(labels[row] if labels else summary["policy"] + several)),
-            f"{summary['accuracy']:.1f} ({low:.1f}-{high:.1f})",
-            number(summary["srr"], 2),
-            number(summary["tps"], 1),
-            number(summary["average_tokens"], 1),
-            "-" if summary["tflops"] is None else f"{summary['tflops']:.{'0f' if summary['tflops'] >= 100 else '3g'}}",
-            number(summary["seconds"], 1),
+            Text(printable(label)),
+            "{:.1f} ({:.1f}-{:.1f})".format(totals.accuracy, *figures["accuracy_interval"]),
+            *cells,
         )
-    Console(highlight=False, width=None if sys.stdout.isatty() else 1000).print(table)
+    console.print(table)
+    print("tokens/pass and tokens/s count answer tokens. SRR and TPS also count end-token padding.")
+    if cut_off := sum(totals.sums["cut_off"] for _, totals in rows):
+        answers = sum(totals.sums["traces"] for _, totals in rows)
+        print(f"{cut_off} of {answers} answers were cut off by gen_length; a larger --gen-length lets them finish.")

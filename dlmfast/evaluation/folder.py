@@ -1,6 +1,6 @@
 """A run's folder. Samples are appended as they finish, and whole files are replaced at once, so a kill loses none.
 
-run.json        the configuration; a run that differs from it is refused
+run.json        the config; a run that differs from it is refused
 samples.jsonl   the first worker's samples; once the run is finished, all of them in order
 samples.N.jsonl worker N's, until then
 summary.json    written last
@@ -15,13 +15,19 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import numpy as np
 
-from ..utils.files import write_whole
-from .metrics import Totals
+from ..utils.checks import integer
+from ..utils.files import read_json, write_whole
+from ..utils.limits import MAX_DOCUMENT_LENGTH, MAX_QUESTIONS
+from .config import filled
+from .metrics import Totals, is_figure
+
+if TYPE_CHECKING:
+    from .plan import Plan
 
 FORMAT_VERSION = 1
 RUN, SAMPLES, SUMMARY = "run.json", "samples.jsonl", "summary.json"
@@ -30,10 +36,7 @@ SYNC_SECONDS = 2.0  # a written line survives a kill at once, and a power cut af
 
 def read_stored(path: Path, table: str = "config") -> dict[str, Any]:
     """A JSON file of ours, which must hold this table."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        raise ValueError(f"{path} is damaged: it is not valid JSON") from None
+    content = read_json(path, MAX_DOCUMENT_LENGTH)
     if not isinstance(content, dict) or type(content.get("format_version")) is not int:
         raise ValueError(f"{path} is not a result of dlmfast: it has no format_version")
     if content["format_version"] > FORMAT_VERSION:
@@ -43,26 +46,44 @@ def read_stored(path: Path, table: str = "config") -> dict[str, Any]:
     return content
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """A stored run's config, with what its release did not know filled in."""
+    path = next((folder / name for name in (RUN, SUMMARY) if (folder / name).exists()), None)
+    if path is None:
+        raise ValueError(
+            f"{folder} holds a {SAMPLES} with no {RUN}, so its settings are unknown; choose another folder"
+        )
+    stored = read_stored(path)["config"]
+    try:
+        return filled(stored) | {"questions": integer("questions", stored["questions"], 1, MAX_QUESTIONS)}
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: a field is missing or wrong ({error})") from None
+
+
 def journals(path: Path) -> list[Path]:
     return [file for file in [path / SAMPLES, *sorted(path.glob("samples.[0-9]*.jsonl"))] if file.is_file()]
 
 
 def read_samples(file: Path) -> Iterator[tuple[int, int, dict[str, Any] | None]]:
-    """Each line's number, offset and sample: None if it is damaged. A last line cut short is left out."""
-    with file.open("rb") as lines:
-        offset = 0
-        for number, line in enumerate(lines, 1):
-            if line.endswith(b"\n") and line.strip():
+    """Each line's number, offset and sample, which is None if the line is damaged. An unfinished line is left out."""
+    with file.open("rb") as stream:
+        number, offset = 0, 0
+        while line := stream.readline(MAX_DOCUMENT_LENGTH):
+            number += line.endswith(b"\n")
+            if line.endswith(b"\n") and not line.isspace():
                 yield number, offset, _sample(line)
             offset += len(line)
 
 
 def _sample(line: bytes) -> dict[str, Any] | None:
+    """The sample, if it has every field that is read again later, each of the right type."""
     try:
-        sample = json.loads(line)
-        Totals().add(sample)
-        return sample if type(sample["index"]) is int and type(sample["correct"]) is bool else None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        sample, totals = json.loads(line), Totals()
+        totals.add(sample)
+        traces = [(trace["text"], trace["weight"], trace["stopped"]) for trace in sample["all_traces"]]
+        whole = totals.plausible and all(type(text) is str and is_figure(weight) for text, weight, _ in traces)
+        return sample if whole and type(sample["index"]) is int and type(sample["correct"]) is bool else None
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
         return None
 
 
@@ -95,38 +116,50 @@ class Folder:
             with self._lock(int(lock.suffix[1:])):
                 pass
 
-    def claim(self, config: Mapping[str, Any]) -> tuple[np.ndarray, Totals]:
-        """Takes the folder for this run. Returns which rows are done, and their totals."""
+    def claim(self, plan: Plan) -> tuple[np.ndarray, Totals]:
+        """Takes the folder, if it is empty or holds the start of this run. Returns the rows done, and their totals."""
         self.hold()
-        used = (self.path / SUMMARY).exists() or any(file.stat().st_size for file in journals(self.path))
-        if not used:
+        totals = Totals()
+        if not (self.path / SUMMARY).exists() and not any(file.stat().st_size for file in journals(self.path)):
             if (self.path / RUN).exists():
                 read_stored(self.path / RUN)  # refuses another program's file
-            self.write(RUN, {"format_version": FORMAT_VERSION, "config": config})
-        elif difference := self.difference(config):
-            raise ValueError(f"{self.path} holds {difference}; nothing was changed. Choose another folder")
-        totals = Totals()
+            self.begin(plan.config)
+            return np.zeros(self.rows, bool), totals
+
+        stored = read_config(self.path)
+        changes = plan.changes(stored)
+        if stored["questions"] > len(plan.indices) and not changes and self._last_row() > plan.indices[-1]:
+            changes = [f"questions is {stored['questions']} there and {len(plan.indices)} here; a run can only grow"]
+        if changes:
+            raise ValueError(
+                f"{self.path} holds a run with another configuration ({'; '.join(changes)}); nothing was changed. "
+                "Choose another folder"
+            )
+        if "model_digest" not in stored and (plan.config["policy_digest"] or not plan.source.is_bundled):
+            warnings.warn(
+                f"{self.path} is from an earlier release, which stored only samples of the model and the policy's "
+                "name; those match, so both are taken to be unchanged",
+                stacklevel=2,
+            )
         return self._scan(totals.add, warn=True)[:, 0] >= 0, totals
 
-    def difference(self, config: Mapping[str, Any]) -> str | None:
-        """How the stored run differs from this one."""
-        record = next((path for name in (RUN, SUMMARY) if (path := self.path / name).exists()), None)
-        if record is None:
-            return f"a {SAMPLES} with no {RUN}, so its settings are unknown"
-        stored = read_stored(record)["config"]
-        changes = [
-            f"{key.replace('_digest', ' content')} is {stored.get(key)!r} there and {value!r} here"
-            for key, value in config.items()
-            if stored.get(key) != value
-        ]
-        return f"a run with another configuration ({'; '.join(changes)})" if changes else None
+    def begin(self, config: Mapping[str, Any]) -> None:
+        """Marks the run as unfinished, under this config."""
+        self.write(RUN, {"format_version": FORMAT_VERSION, "config": config})
+        (self.path / SUMMARY).unlink(missing_ok=True)
 
-    def finished(self) -> dict[str, Any] | None:
-        """The summary, if it is there and whole."""
+    def finished(self, totals: Totals) -> dict[str, Any] | None:
+        """The summary, if it is there, is whole, and sums up these samples."""
         try:
             summary = read_stored(self.path / SUMMARY)
         except (ValueError, FileNotFoundError):
             return None
+        for name, figure in totals.figures().items():
+            # Sums of floats depend on their order, and an earlier release lacks the last two figures.
+            stored = summary.get(name, figure if name in ("cut_off", "batch_sizes") else "absent")
+            close = isinstance(figure, float) and is_figure(stored)
+            if stored != figure and not close and name != "accuracy_interval":
+                return None
         return summary if journals(self.path) == [self.path / SAMPLES] else None
 
     @contextlib.contextmanager
@@ -151,10 +184,10 @@ class Folder:
 
             yield append
 
-    def merge(self, indices: Iterable[int]) -> Totals:
-        """Puts all workers' samples into samples.jsonl, in order."""
+    def merge(self, indices: Iterable[int], revise: Callable[[dict[str, Any]], dict[str, Any] | None]) -> Totals:
+        """Puts all workers' samples into samples.jsonl, in order. `revise` may return a sample to store instead."""
         files, totals = journals(self.path), Totals()
-        places = self._scan(totals.add, warn=False)
+        places = self._scan(lambda sample: None, warn=False)
 
         def lines() -> Iterator[bytes]:
             with contextlib.ExitStack() as stack:
@@ -164,7 +197,10 @@ class Folder:
                     if number < 0:
                         raise ValueError(f"question {index} is missing from {self.path}; the same command resumes")
                     opened[number].seek(offset)
-                    yield opened[number].readline()
+                    sample = json.loads(line := opened[number].readline())
+                    revised = revise(sample)
+                    totals.add(revised or sample)
+                    yield line if revised is None else json.dumps(revised).encode() + b"\n"
 
         replace_file(self.path / SAMPLES, lines())
         for file in files:
@@ -174,6 +210,10 @@ class Folder:
 
     def write(self, name: str, content: Mapping[str, Any]) -> None:
         replace_file(self.path / name, [json.dumps(content, indent=2).encode(), b"\n"])
+
+    def _last_row(self) -> int:
+        samples = (sample for file in journals(self.path) for _, _, sample in read_samples(file))
+        return max((sample["index"] for sample in samples if sample), default=-1)
 
     def _scan(self, add: Callable[[dict[str, Any]], None], warn: bool) -> np.ndarray:
         """For each data row, the journal and the offset of its sample, or -1."""

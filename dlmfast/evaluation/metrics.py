@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-COUNTS = ("traces", "budget", "positions", "tokens", "steps", "forwards", "seconds", "early_stops", "confidence_stops")
+SUMMED = ("budget", "positions", "tokens", "steps", "forwards", "seconds", "cut_off")  # over a sample's traces
+COUNTS = ("traces", *SUMMED, "early_stops", "confidence_stops")
 FLOPS = ("tflops", "tflops_2n")
 _RATES = {
     "srr": ("positions", "forwards"),
@@ -20,18 +21,23 @@ _RATES = {
     "confidence_stop_rate": ("confidence_stops", "traces"),
 }
 _MEANS = ("mean_conf", "unique_answers", "consensus_strength")
-_Z = 1.959964  # for 95%
+Z_95 = 1.959964  # the standard deviations that hold 95% of a normal distribution
+
+
+def is_figure(value: Any) -> bool:
+    """Whether a stored value can be a count, a time or a rate. NaN cannot."""
+    return type(value) in (int, float) and 0 <= value < 1e30
 
 
 def rates(counts: Mapping[str, Any]) -> dict[str, float | None]:
     return {name: counts[top] / counts[bottom] if counts[bottom] else None for name, (top, bottom) in _RATES.items()}
 
 
-def wilson(correct: int, total: int) -> list[float]:
-    """The 95% interval in percent. Unlike the normal one it holds near 0 and 100."""
-    middle = correct + _Z**2 / 2
-    reach = _Z * math.sqrt(correct * (total - correct) / total + _Z**2 / 4)
-    low, high = (100 * end / (total + _Z**2) for end in (middle - reach, middle + reach))
+def wilson(correct: float, total: int) -> list[float]:
+    """The 95% interval in percent. Unlike the normal approximation, it stays valid near 0 and 100."""
+    middle = correct + Z_95**2 / 2
+    reach = Z_95 * math.sqrt(correct * (total - correct) / total + Z_95**2 / 4)
+    low, high = (100 * end / (total + Z_95**2) for end in (middle - reach, middle + reach))
     return [low if correct else 0.0, high if correct < total else 100.0]
 
 
@@ -47,19 +53,25 @@ class Totals:
         self.workers: Counter[int] = Counter()
         self.devices: set[str] = set()
         self.backends: set[str] = set()
+        self.batch_sizes: set[int] = set()
 
     def add(self, sample: Mapping[str, Any]) -> None:
         results = sample["metadata"]["results"]
+        if "cut_off" not in results:
+            # Release 0.1.0 did not count them. An answer that fills its whole budget had no end token.
+            full = [trace["num_tokens"] * results["traces"] == results["budget"] for trace in sample["all_traces"]]
+            results = results | {"cut_off": sum(full)}
         self.questions += 1
         self.correct += sample["correct"]
-        self.workers[results["worker"]] += 1
-        self.devices.add(results["device"])
+        self.workers[int(results["worker"])] += 1
+        self.devices.add(str(results["device"]))
         self.scores.update({name: int(passed) for name, passed in results["scores"].items()})
         if sample["error"]:
-            self.errors[sample["error"]["kind"]] += 1
+            self.errors[str(sample["error"]["kind"])] += 1
         if results["traces"]:
             self.decoded += 1
-            self.backends.add(results["backend"])
+            self.backends.add(str(results["backend"]))
+            self.batch_sizes.add(int(sample["metadata"]["config"]["batch_size"]))
             self.least, self.greatest = min(self.least, results["min_conf"]), max(self.greatest, results["max_conf"])
             for name, total in self.sums.items():
                 self.sums[name] = None if total is None or results[name] is None else total + results[name]
@@ -68,6 +80,17 @@ class Totals:
     def accuracy(self) -> float:
         """A sample with an error counts as wrong."""
         return 100 * self.correct / max(self.questions, 1)
+
+    @property
+    def plausible(self) -> bool:
+        """Whether the samples that were added had a figure in every field. Only FLOPs may be unknown."""
+        figures = [total for name, total in self.sums.items() if total is not None or name not in FLOPS]
+        extremes = [self.least, self.greatest] if self.decoded else []
+        return all(map(is_figure, [*figures, *extremes, *self.scores.values()])) and type(self.sums["cut_off"]) is int
+
+    @property
+    def all_failed(self) -> bool:
+        return self.errors.total() == self.questions and not self.correct
 
     def figures(self) -> dict[str, Any]:
         sums, decoded = self.sums, self.decoded
@@ -85,4 +108,5 @@ class Totals:
             "min_conf": self.least if decoded else None,
             "max_conf": self.greatest if decoded else None,
             **{name: sums[name] / decoded if decoded else None for name in _MEANS},
+            "batch_sizes": sorted(self.batch_sizes),
         }

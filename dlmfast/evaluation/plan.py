@@ -1,12 +1,20 @@
-"""All that is settled before a model loads: the task, its questions, their prompts, and the run's identity."""
+"""All that is settled before a model loads: the task, its questions, their prompts, and the run's config."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import bundled
+from .. import bundled, policies
+from ..options import DecodeParams, EngineConfig
+from ..policies.base import BasePolicy
+from ..policies.custom import UserPolicy
+from . import config as configs
+from .content import digest, of_code
 from .prompts import Prompter
 from .questions import load_questions
 from .settings import Settings, policy_name
@@ -15,38 +23,68 @@ from .tasks import TASKS
 from .tasks.base import Question
 from .voting import read_strategy
 
-_COPIED = ("cache", "temperature", "top_p", "top_k", "cfg_scale", "seed", "batch_size", "backend", "graphs")
-
 
 class Plan:
     """`stack` closes the grader's worker and the questions' file."""
 
     def __init__(self, settings: Settings, source: Source, stack: contextlib.ExitStack) -> None:
-        self.settings, self.source, self.strategy = settings, source, read_strategy(settings.strategy)
+        self.source, self.strategy = source, read_strategy(settings.strategy)
         self.task = task = stack.enter_context(contextlib.closing(TASKS[settings.task](settings.grading)))
         if source.is_bundled and task.name not in ("sudoku", "qa"):
-            bundled.read_prompt("")  # raises, and spares a download
+            bundled.read_prompt("")  # raises at once, before the task's data is downloaded
+        self.constraint = settings.constraint_source()
         self.questions = load_questions(task, settings.data, settings.seed, settings.limit)
         stack.callback(self.questions.close)
         self.prompter = Prompter(task, settings, self.questions)
-        test_rows = self._test_rows()
-        self.size, self.indices = len(test_rows), test_rows[: settings.limit]
-
-        if settings.chat is not None:
-            self.chat = settings.chat
-        else:
-            self.chat = not (paper := self.prompter.paper) or (paper.chat and "instruct" in source.name.lower())
-        if source.is_bundled:
-            needed = max(map(self._bundled_length, self.indices))
-            self.gen_length = settings.gen_length or needed
-            self.block_length = settings.block_length or self.gen_length
-        else:
-            self.gen_length, self.block_length = settings.gen_length or 256, settings.block_length or 128
-        self.config = self._config()
+        self.test_rows = self._test_rows()
+        self.indices = self.test_rows[: settings.limit]
+        paper = self.prompter.paper
+        by_protocol = not paper or (paper.chat and "instruct" in source.name.lower())
+        self.chat = by_protocol if settings.chat is None else settings.chat
+        self._asked = settings
+        self._needed = max(map(self._bundled_length, self.indices)) if source.is_bundled else None
 
     def prompt(self, index: int, question: Question) -> str:
         prompt = self.prompter.prompt(index, question)
         return bundled.read_prompt(prompt)[0] if self.source.is_bundled else prompt
+
+    def changes(self, stored: Mapping[str, Any]) -> list[str]:
+        """What keeps this run from continuing one with that filled config, whose number of questions may differ."""
+        ours, theirs = dict(self.config), dict(stored)
+        if theirs["questions"] != ours["questions"]:
+            ours["data_digest"] = self._data_digest(theirs["questions"])
+        for config in (ours, theirs) if ours["dtype"] != theirs["dtype"] else ():
+            if config["dtype"] == "auto":
+                config["dtype"] = self.source.stored_dtype()
+        return configs.changes(theirs, ours)
+
+    def _data_digest(self, count: int) -> str:
+        """Of the first `count` questions, which a generator makes if this run has fewer."""
+        if count > len(self.test_rows) and self.settings.data is None and self.task.generates:
+            with contextlib.closing(load_questions(self.task, None, self.settings.seed, count)) as more:
+                return more.digest(range(count))[:16]
+        return self.questions.digest(self.test_rows[:count])[:16]
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        """The settings with the defaults of the protocol and of the model's family filled in."""
+        settings, family = self._asked, self.source.family[1]
+        gen_length = self._needed or DecodeParams.gen_length
+        block_length = (settings.gen_length or gen_length) if self.source.is_bundled else family.block_length
+        defaults = {
+            "gen_length": gen_length,
+            "block_length": block_length,
+            "sub_block_length": family.sub_block_length,
+            "policy": family.policy,
+            "cache": family.cache,
+            "stop_at_eos": not self.task.as_paper,
+        }
+        unset: dict[str, Any] = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+        return dataclasses.replace(settings, **unset)
+
+    @functools.cached_property
+    def policy(self) -> BasePolicy:
+        return policies.resolve(self.settings.policy)
 
     def _bundled_length(self, index: int) -> int:
         try:
@@ -62,25 +100,40 @@ class Plan:
             raise ValueError(f"every row of {self.questions.source} serves as a shot, so no question is left")
         return [row for row in range(len(self.questions)) if row not in own] if own else range(len(self.questions))
 
-    def _config(self) -> dict[str, Any]:
-        """All that can change a result. It names content, not paths, so that files and folders may move."""
-        settings = self.settings
-        return {
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """All that can change a result. It names content and not paths, so that files may move."""
+        identity, settings, task = self.source.identity, self.settings, self.task
+        users_policy = self.policy.policy if isinstance(self.policy, UserPolicy) else None
+        config = {
             "task": settings.task,
             "protocol": settings.protocol,
             "questions": len(self.indices),
-            "data_digest": self.questions.digest(self.indices)[:16],
+            "data_digest": self._data_digest(len(self.indices)),
             "shots": self.prompter.count,
             "prompt_digest": self.prompter.digest()[:16],
             "chat": self.chat,
-            "model_digest": self.source.identity(),
-            "dtype": self.source.dtype,
+            **identity,
+            **settings.keywords(DecodeParams, EngineConfig),
             "policy": policy_name(settings.policy),
+            "policy_digest": _code_digest(users_policy, settings.policy),
+            "constraint": self.constraint and _constraint_name(self.constraint),
             "strategy": self.strategy.name,
             "strategy_parameters": self.strategy.parameters,
-            "gen_length": self.gen_length,
-            "block_length": self.block_length,
-            **{name: getattr(settings, name) for name in _COPIED},
-            "sandbox": self.task.sandbox_level,
+            "grader": task.grader_name,
+            "grader_digest": _code_digest(task.user_grader, settings.grader),
+            "grader_version": task.grader_version,
+            "sandbox": task.sandbox_level,
             "grader_timeout": settings.grader_timeout,
         }
+        return configs.filled(config)
+
+
+def _code_digest(value: Any, setting: Any) -> str | None:
+    return None if value is None else of_code(value, named=isinstance(setting, str))
+
+
+def _constraint_name(source: dict[str, Any]) -> str:
+    """Every sample repeats the config, so anything longer than a short pattern is stored as its digest."""
+    ((kind, value),) = source.items()
+    return f"{kind} {value if kind == 'regex' and len(value) <= 80 else digest([json.dumps(value)])}"

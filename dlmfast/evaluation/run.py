@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
@@ -15,20 +16,20 @@ import numpy as np
 
 from .. import __version__
 from . import display
-from .folder import FORMAT_VERSION, RUN, SUMMARY, Folder
+from .folder import FORMAT_VERSION, RUN, SUMMARY, Folder, read_config
 from .metrics import Totals
 from .plan import Plan
-from .samples import Trace, build_sample
+from .samples import Trace, build_sample, regraded
 from .settings import Settings
 from .source import Source
 from .workers import Workers
 
 if TYPE_CHECKING:
-    from .traces import Job, Tracer
+    from .traces import Tracer
 
 Sample = dict[str, Any]
 
-# Batches handed to the decoder at a time. It refills a batch as rows end, so only the last of these runs part empty.
+# Batches given to the engine at a time. It refills a batch as requests end, so only the last one is partly empty.
 BATCHES = 16
 
 
@@ -43,8 +44,8 @@ class Run:
     config_path: str | None = None
 
     def __post_init__(self) -> None:
-        self.asked = 0  # by all workers, in this call
-        self._tracer: Tracer | None = None
+        self.asked = 0  # the questions that all workers decoded in this call
+        self.totals = Totals()  # of all the run's samples, once it has ended
 
     def execute(self) -> dict[str, Any]:
         """Returns the summary. Every worker calls this, and they pass through its phases together."""
@@ -54,58 +55,81 @@ class Run:
                 if keys := [key for key in config if config[key] != configs[0][key]]:
                     raise ValueError(f"workers 0 and {rank} differ in {', '.join(keys)}; give all the same files")
             if self.out is None:
-                self._ask(self.plan.indices, totals := Totals(), lambda sample: None)
-                return self._summary(totals)
+                self._ask(self.plan.indices, lambda sample: None)
+                return self._summary()
 
             folder = Folder(self.out, len(self.plan.questions), stack)
-            done, totals, summary = self.workers.first(lambda: (*folder.claim(self.plan.config), folder.finished()))
+            done, self.totals = self.workers.first(lambda: folder.claim(self.plan))
             indices = np.asarray(self.plan.indices)
             left = indices[~done[indices]]
             self.asked = len(left)
-            if summary is not None and not len(left):
+            if not len(left) and (summary := self.workers.first(lambda: self._stored_summary(folder))):
                 return summary
-            self.workers.each(lambda: self._check_shared(folder))
-            self.workers.each(lambda: self._work(folder, left[self.workers.rank :: self.workers.size], totals))
-            return self.workers.first(lambda: self._finish(folder))
+            # A finished run that is to be extended keeps its summary until the model has loaded.
+            self.workers.each(lambda: self._get_ready(folder))
+            self.workers.first(lambda: folder.begin(self.plan.config))
+            self.workers.each(lambda: self._work(folder, left[self.workers.rank :: self.workers.size]))
+            summary, self.totals = self.workers.first(lambda: self._finish(folder))
+            return summary
 
     @property
-    def tracer(self) -> Tracer:
-        if self._tracer is None:
-            from .traces import Tracer  # and torch with it, which takes seconds that a mistake need not wait
+    def failure(self) -> str | None:
+        """Why a run that has ended measured nothing, or None."""
+        kinds = " or ".join(self.totals.errors)
+        return f"every sample failed ({kinds}); samples.jsonl has each error" if self.totals.all_failed else None
 
-            self._tracer = Tracer(self.plan)
-        return self._tracer
+    @functools.cached_property
+    def tracer(self) -> Tracer:
+        from .traces import Tracer  # and torch with it, which takes seconds that a refusal need not wait for
+
+        return Tracer(self.plan)
 
     def _prepare(self, stack: contextlib.ExitStack) -> dict[str, Any]:
         self.plan = Plan(self.settings, self.source, stack)
         return self.plan.config
 
-    def _check_shared(self, folder: Folder) -> None:
-        if self.workers.rank and (not (folder.path / RUN).exists() or folder.difference(self.plan.config)):
-            raise OSError(f"this worker does not see the first one's {folder.path}; all need one shared folder")
-
-    def _work(self, folder: Folder, mine: np.ndarray, totals: Totals) -> None:
-        with folder.journal(self.workers.rank) as append:
-            self._ask(mine, totals, append)
-
-    def _finish(self, folder: Folder) -> dict[str, Any]:
-        summary = self._summary(folder.merge(self.plan.indices))
-        folder.write(SUMMARY, summary)
+    def _stored_summary(self, folder: Folder) -> dict[str, Any] | None:
+        summary, stored = folder.finished(self.totals), read_config(folder.path)
+        if summary is None or stored["questions"] != len(self.plan.indices):
+            return None
+        if stored["batch_size"] != self.settings.batch_size:
+            warnings.warn(f"this run is finished, and its speed is that of batch {stored['batch_size']}", stacklevel=2)
+        if stored["grader_version"] != self.plan.task.grader_version:
+            warnings.warn(
+                f"an earlier release graded this run; delete {folder.path / SUMMARY} to have it graded again",
+                stacklevel=2,
+            )
         return summary
 
-    def _ask(self, indices: Sequence[int] | np.ndarray, totals: Totals, store: Callable[[Sample], None]) -> None:
+    def _get_ready(self, folder: Folder) -> None:
+        if self.workers.rank:
+            claimed = (folder.path / RUN).exists() or (folder.path / SUMMARY).exists()
+            if not claimed or self.plan.changes(read_config(folder.path)):
+                raise OSError(f"this worker does not see the first one's {folder.path}; all need one shared folder")
+        _ = self.tracer
+
+    def _work(self, folder: Folder, mine: np.ndarray) -> None:
+        with folder.journal(self.workers.rank) as append:
+            self._ask(mine, append)
+
+    def _finish(self, folder: Folder) -> tuple[dict[str, Any], Totals]:
+        self.totals = folder.merge(self.plan.indices, lambda sample: regraded(self.plan, sample))
+        folder.write(SUMMARY, summary := self._summary())
+        return summary, self.totals
+
+    def _ask(self, indices: Sequence[int] | np.ndarray, store: Callable[[Sample], None]) -> None:
         if not len(indices):
             return
         strategy, batch, tracer = self.plan.strategy, self.settings.batch_size, self.tracer
-        # DeepConf's warm-up traces are stored only with the rest, so no more than a batch of them may wait.
+        # A sample is stored only when all its traces have ended, so at most one batch of warm-up traces may wait.
         size = max(batch // strategy.warmup if strategy.warmup else BATCHES * batch // strategy.traces, 1)
         label = self.settings.task + (f" (worker 0 of {self.workers.size})" if self.workers.size > 1 else "")
         shown = self.progress and not self.workers.rank
-        with display.progress(label, totals, len(indices)) if shown else contextlib.nullcontext() as show:
+        with display.progress(label, self.totals, len(indices)) if shown else contextlib.nullcontext() as show:
 
             def emit(sample: Sample) -> None:
                 store(sample)
-                totals.add(sample)
+                self.totals.add(sample)
                 if show is not None:
                     show()
                 if self.on_sample is not None:
@@ -115,7 +139,7 @@ class Run:
                 self._ask_some(tracer, [int(index) for index in indices[start : start + size]], emit)
 
     def _ask_some(self, tracer: Tracer, indices: list[int], emit: Callable[[Sample], None]) -> None:
-        from .traces import Job
+        from .traces import TraceRequest
 
         plan, strategy = self.plan, self.plan.strategy
         origin = {"worker": self.workers.rank, "device": tracer.device}
@@ -128,20 +152,21 @@ class Run:
             else:
                 emit(build_sample(plan, index, questions[index], [], origin, {"kind": "too_long", "message": cause}))
 
-        def finish(job: Job, trace: Trace) -> None:
-            traces[job.index][job.trace_id] = trace
-            if len(traces[job.index]) == strategy.traces:
-                ordered = [trace for _, trace in sorted(traces.pop(job.index).items())]
-                emit(build_sample(plan, job.index, questions[job.index], ordered, origin))
+        def finish(asked: TraceRequest, trace: Trace) -> None:
+            traces[asked.index][asked.trace_id] = trace
+            if len(traces[asked.index]) == strategy.traces:
+                ordered = [trace for _, trace in sorted(traces.pop(asked.index).items())]
+                emit(build_sample(plan, asked.index, questions[asked.index], ordered, origin))
 
+        # DeepConf's warm-up traces run in full and set the bar for the later ones. Other strategies have no later ones.
         full = strategy.warmup or strategy.traces
-        tracer.decode([Job(index, number, prompts[index]) for index in traces for number in range(full)], finish)
+        tracer.decode([TraceRequest(i, number, prompts[i]) for i in traces for number in range(full)], finish)
         bars = {i: strategy.bar([strategy.weight(t.confidence) for t in warm.values()]) for i, warm in traces.items()}
         later = range(full, strategy.traces)
-        tracer.decode([Job(index, number, prompts[index], bars[index]) for index in bars for number in later], finish)
+        tracer.decode([TraceRequest(i, number, prompts[i], bars[i]) for i in bars for number in later], finish)
 
-    def _summary(self, totals: Totals) -> dict[str, Any]:
-        plan, settings = self.plan, self.settings
+    def _summary(self) -> dict[str, Any]:
+        plan, settings, totals = self.plan, self.settings, self.totals
         if totals.errors:
             kinds = ", ".join(f"{count} {kind}" for kind, count in totals.errors.items())
             warnings.warn(
@@ -161,14 +186,15 @@ class Run:
             **totals.figures(),
             "dataset": {
                 "source": plan.questions.source,
-                "size": plan.size,
+                "size": len(plan.test_rows),
                 "subset_size": len(plan.indices),
                 **{name: None if path is None else str(path) for name, path in files.items()},
             },
             "strategy": {"name": plan.strategy.name, "parameters": plan.strategy.parameters},
             "config": plan.config,
             "config_path": self.config_path,
-            "model": {"name": self.source.name, "revision": self.source.revision, **self.tracer.describe_model()},
+            "model": {"name": self.source.name, "revision": self.source.loading.revision}
+            | self.tracer.describe_model(),
             "hardware": {
                 "devices": sorted(totals.devices),
                 "backends": sorted(totals.backends),

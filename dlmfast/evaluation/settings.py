@@ -1,26 +1,39 @@
-"""One evaluation's settings. Building them checks all that can be checked without a file or a model."""
+"""One evaluation's settings. Building them checks all that can be checked without data or a model."""
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from .. import policies
+from ..options import DecodeParams, EngineConfig, options_of
 from ..policies.base import Policy
-from ..policies.imported import read_policy
-from ..utils.checks import integer, one_of, real
-from .tasks import TASKS
-from .tasks.base import PROTOCOLS, Grading
+from ..utils.checks import integer, real
+from ..utils.files import parse_json, read_json
+from ..utils.limits import MAX_QUESTIONS, MAX_SHOTS
+from .tasks import check_options
+from .tasks.base import Grading
 from .voting import read_strategy
 
+# The settings that always name a file, and those that name one unless they hold a "{".
 FILES = ("data", "shots_file", "system_file")
-MOST_QUESTIONS = 10**7
+FILES_OR_TEXT = ("template", "json_schema")
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The keywords of `evaluate`, which are also the flags of `dlmfast eval` and the keys of a sweep."""
+@dataclass(frozen=True, kw_only=True)
+class Settings(EngineConfig, DecodeParams):
+    """The keywords of `evaluate`, which are also the flags of `dlmfast eval` and the keys of a sweep.
+
+    Every option of the engine is inherited. Three of them have other defaults here.
+    """
+
+    gen_length: int | None = None  # type: ignore[assignment]  # 256, or what the bundled model's answers need
+    stop_at_eos: bool | None = None  # type: ignore[assignment]  # as the protocol says
+    seed: int = 0
 
     task: str
     data: str | os.PathLike[str] | None = None
@@ -30,68 +43,91 @@ class Settings:
     shots_file: str | os.PathLike[str] | None = None
     system_file: str | os.PathLike[str] | None = None
     chat: bool | None = None
-    policy: str | Policy = "dico"
     strategy: str = "single"
-    gen_length: int | None = None
-    block_length: int | None = None
-    cache: str | None = None
-    temperature: float = 0.0
-    top_p: float | None = None
-    top_k: int | None = None
-    cfg_scale: float = 0.0
-    seed: int = 0
-    batch_size: int = 8
-    backend: str = "auto"
-    graphs: bool | None = None
+    regex: str | None = None
+    json_schema: Any = None
+    question_column: str | None = None
+    answer_column: str | None = None
+    choices_column: str | None = None
+    template: str | os.PathLike[str] | None = None
+    grader: str | Callable[[str, str], bool] | None = None
     run_code: bool = False
     sandbox: bool = True
     grader_timeout: float | None = None
 
     def __post_init__(self) -> None:
-        def keep(name: str, check: Any, optional: bool = True, **bounds: Any) -> None:
-            # Stored as plain Python numbers, so that numpy's can be written as JSON and 0 equals 0.0.
-            if getattr(self, name) is not None or not optional:
-                object.__setattr__(self, name, check(name, getattr(self, name), **bounds))
+        def keep(name: str, check: Any, *arguments: Any) -> None:
+            if getattr(self, name) is not None or DEFAULTS[name] is not None:
+                object.__setattr__(self, name, check(name, getattr(self, name), *arguments))
 
-        check_grading(self.task, self.protocol, self.grader_timeout)
-        one_of("cache", self.cache, (None, "prefix", "dual"))
-        one_of("backend", self.backend, ("auto", "torch", "cpu", "triton"))
-        for name in ("gen_length", "block_length", "top_k"):
-            keep(name, integer, least=1)
-        keep("limit", integer, least=1, most=MOST_QUESTIONS)
-        keep("shots", integer, most=1000)
-        keep("batch_size", integer, False, least=1)
-        keep("seed", integer, False, most=2**63)
-        keep("temperature", real, False, ends="[)")
-        keep("cfg_scale", real, False, ends="[)")
-        keep("top_p", real, most=1, ends="(]")
+        for name, option in options_of(DecodeParams, EngineConfig).items():
+            keep(name, option.kind.check)
+        keep("seed", integer, 0, 2**63)
+        keep("limit", integer, 1, MAX_QUESTIONS)
+        keep("shots", integer, 0, MAX_SHOTS)
         keep("grader_timeout", real)
-        for name in ("chat", "graphs", "run_code", "sandbox"):
+        for name in ("chat", "run_code", "sandbox"):
             if not isinstance(value := getattr(self, name), bool) and (value is not None or name == "sandbox"):
                 raise ValueError(f"{name} must be true or false, not {value!r}")
         for name in FILES:
             if not isinstance(getattr(self, name), str | os.PathLike | None):
                 raise ValueError(f"{name} must be the path of a file, not {getattr(self, name)!r}")
-        self.read_policy()
+        if sum(each is not None for each in (self.regex, self.json_schema, self.constraint)) > 1:
+            raise ValueError("give only one of regex, json_schema and constraint")
+        if not isinstance(self.regex, str | None):
+            raise ValueError(f"regex must be text, not {self.regex!r}")
+        if self.constraint is not None and not hasattr(self.constraint, "source"):
+            raise ValueError(f"constraint must be a dlmfast.Constraint, not {self.constraint!r}")
+        check_options(self.task, self.grading)
+        if self.policy is not None:
+            policies.resolve(self.policy)
         if read_strategy(self.strategy).traces > 1 and not self.temperature:
             raise ValueError(f"strategy {self.strategy!r} needs a temperature above 0: greedy traces are all alike")
 
     @property
     def grading(self) -> Grading:
-        return Grading(self.protocol, self.run_code, self.sandbox, self.grader_timeout)
+        names = ("protocol", "run_code", "sandbox", "question_column", "answer_column", "choices_column", "template")
+        return Grading(timeout=self.grader_timeout, grader=self.grader, **{name: getattr(self, name) for name in names})
 
-    def read_policy(self) -> Any:
-        """The policy as the decoder takes it."""
-        return policies.resolve(read_policy(self.policy) if isinstance(self.policy, str) else self.policy)
+    def keywords(self, *groups: type) -> dict[str, Any]:
+        """The values of these classes' options, such as `EngineConfig`'s for building an engine."""
+        return {name: getattr(self, name) for name in options_of(*groups)}
+
+    def decode_keywords(self, tokenizer: Any, models_mask_id: int | None) -> dict[str, Any]:
+        """The keywords of `Engine.add` that are set, with the mask token found and the constraint built."""
+        keywords = self.keywords(DecodeParams)
+        if self.mask_id is None:
+            keywords["mask_id"] = tokenizer.mask_token_id if models_mask_id is None else models_mask_id
+        if self.constraint is None and (source := self.constraint_source()):
+            from ..automata.constraint import Constraint
+
+            keywords["constraint"] = Constraint(tokenizer, **source)
+        return {name: value for name, value in keywords.items() if value is not None}
+
+    def constraint_source(self) -> dict[str, Any] | None:
+        """The keyword of `Constraint` that answers must match, with a schema's file read, or None."""
+        if self.constraint is not None:
+            return self.constraint.source
+        if self.regex is not None:
+            return {"regex": self.regex}
+        if (schema := self.json_schema) is None:
+            return None
+        if is_file("json_schema", schema):
+            return {"json_schema": read_json(schema)}
+        if hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        if not isinstance(schema, str | dict):
+            raise ValueError(f"json_schema must be a file, JSON text, a dict or a pydantic model, not {schema!r}")
+        return {"json_schema": parse_json(schema if isinstance(schema, str) else json.dumps(schema), "json_schema")}
 
 
-def check_grading(task: str, protocol: str, timeout: float | None) -> None:
-    one_of("task", task, TASKS)
-    one_of("protocol", protocol, PROTOCOLS)
-    if protocol == "paper" and TASKS[task].paper is None:
-        raise ValueError(f"the paper has no protocol for the task {task}; use the corrected one")
-    if timeout is not None:
-        real("grader_timeout", timeout, least=0.001, most=86400)
+DEFAULTS = {field.name: field.default for field in dataclasses.fields(Settings)}
+
+
+def is_file(name: str, value: Any) -> bool:
+    """Whether this value of the setting `name` is a path."""
+    is_path = isinstance(value, str | os.PathLike)
+    return is_path and (name in FILES or (name in FILES_OR_TEXT and "{" not in os.fspath(value)))
 
 
 def policy_name(policy: str | Policy) -> str:

@@ -2,70 +2,123 @@
 
 from __future__ import annotations
 
-import hashlib
+import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .. import bundled
+from ..loading.locate import Location, locate, read_config
+from ..models.architecture import read_decoding
+from ..models.families import Decoding
+from ..options import LoadConfig
+from ..utils.checks import one_of
+from . import digests
+from .config import DTYPES, dtype_name
 
-BUNDLED = "bundled"
-_SAMPLE = 1 << 16  # bytes read from each end of a file
+# What LLaDA, Dream and models of no known family get.
+DEFAULT_POLICY, DEFAULT_BLOCK_LENGTH = "dico", 128
+_STORED_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class Source:
     """`model` is None or "bundled", a folder, a name on the hub, or a loaded (model, tokenizer)."""
 
-    def __init__(self, model: Any, device: Any = "auto", dtype: Any = "auto", revision: str | None = None) -> None:
-        self.device, self.dtype, self.revision = device, str(dtype).removeprefix("torch."), revision
+    def __init__(self, model: Any, loading: LoadConfig | None = None) -> None:
+        self.loading = loading or LoadConfig()
         self.loaded: tuple[Any, Any] | None = None
-        self.failure: str | None = None
         self.before_loading: Callable[[], object] = lambda: None
-        self.given = isinstance(model, tuple | list) and len(model) == 2
-        if self.given:
-            if (device, dtype, revision) != ("auto", "auto", None):
-                raise ValueError("device, dtype and revision are for loading, and this model is loaded already")
+        self._failure: str | None = None
+        self._given = isinstance(model, tuple | list) and len(model) == 2
+        if self._given:
+            if named := [name for name, value in vars(self.loading).items() if value != getattr(LoadConfig, name)]:
+                raise ValueError(f"this model is loaded already, so {' and '.join(named)} cannot be chosen")
             self.loaded = (model[0], model[1])
             self.location = str(getattr(model[1], "name_or_path", "") or type(model[0]).__name__)
         elif model is None or isinstance(model, str | os.PathLike):
-            self.location = str(bundled.FOLDER) if model in (None, BUNDLED) else os.path.expanduser(model)
+            self.location = str(bundled.FOLDER) if model in (None, bundled.NAME) else os.path.expanduser(model)
         else:
             raise ValueError(f"model must be a folder, a name on the hub or (model, tokenizer), not a {type(model)}")
+        one_of("dtype", dtype_name(self.loading.dtype), DTYPES)
         self.is_bundled = Path(self.location).resolve() == bundled.FOLDER.resolve()
-        self.name = BUNDLED if self.is_bundled else self.location
+        self.name = bundled.NAME if self.is_bundled else self.location
 
     def get(self) -> tuple[Any, Any]:
-        if self.failure is not None:  # a sweep's later runs would only wait for the same error
-            raise OSError(self.failure)
+        if self._failure is not None:  # a sweep's later runs would only wait for the same error
+            raise OSError(self._failure)
         if self.loaded is None:
             from ..loading.api import load
 
             self.before_loading()
             try:
-                self.loaded = load(self.location, self.device, self.dtype, revision=self.revision)
+                self.loaded = load(self.location, **vars(self.loading))
             except Exception as error:
-                self.failure = str(error)
+                self._failure = str(error)
                 raise
         return self.loaded
 
-    def identity(self) -> str:
-        """Tells this model from another, and from its own folder after more training. A moved folder keeps it."""
-        digest = hashlib.sha256()
-        if self.given:
-            model = self.get()[0]
-            digest.update(type(model).__name__.encode())
-            for tensor in model.parameters() if hasattr(model, "parameters") else ():
-                # A weight that is packed for oneDNN cannot be sliced. For any other, to_dense does nothing.
-                first = tensor.to_dense().flatten()[:16].tolist()
-                digest.update(repr((tensor.dtype, tensor.shape, first)).encode())
-        elif Path(self.location).is_dir():
-            for path in sorted(Path(self.location).iterdir()):
-                if path.suffix in (".json", ".safetensors", ".bin", ".jinja") and path.is_file():
-                    with path.open("rb") as file:
-                        digest.update(file.read(_SAMPLE))
-                        file.seek(max(path.stat().st_size - _SAMPLE, 0))
-                        digest.update(file.read())
+    @functools.cached_property
+    def family(self) -> tuple[str | None, Decoding]:
+        """The family's name, and how it is decoded by default. Only the model's config is read."""
+        if self._given:
+            import torch
+
+            from ..models.info import describe
+
+            info = describe(self.get()[0], torch.device("cpu"))
+            name, decoding = info.family, info.decoding
         else:
-            return f"{self.location}@{self.revision}" if self.revision else self.location
-        return digest.hexdigest()[:16]
+            config, name = read_config(self.location, self.loading.revision, self.loading.family)
+            decoding = read_decoding(config, name) if name else Decoding()
+        policy, block_length = decoding.policy or DEFAULT_POLICY, decoding.block_length or DEFAULT_BLOCK_LENGTH
+        return name, dataclasses.replace(decoding, policy=policy, block_length=block_length)
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """The model's part of a run's config. It names content and not paths, so that folders may move."""
+        try:
+            identity = {"family": self.family[0], **(self._of_pair() if self._given else self._of_files())}
+        except (ValueError, OSError):
+            self.get()  # `load` knows best what is wrong with a checkpoint, and its error is remembered
+            raise
+        return identity | {"dtype": dtype_name(self.loading.dtype)}
+
+    def stored_dtype(self) -> str:
+        """What dtype="auto" stands for, if the checkpoint's headers tell; else "auto"."""
+        from safetensors import SafetensorError, safe_open
+
+        kinds = set()
+        for path in [] if self._given else digests.weight_files(self._folders.folder):
+            try:
+                with safe_open(path, "numpy") as file:
+                    kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+            except SafetensorError:  # weights in another format
+                continue
+        floats = [_STORED_DTYPES[kind] for kind in kinds if kind in _STORED_DTYPES]
+        return floats[0] if len(floats) == 1 else "auto"
+
+    def _of_pair(self) -> dict[str, Any]:
+        from ..models.info import unwrap
+
+        model, tokenizer = self.get()
+        return {
+            "model_digest": digests.of_model(unwrap(model)),
+            "tokenizer_digest": digests.of_tokenizer(tokenizer),
+            "adapter_digest": None,  # an adapter is part of a loaded model's weights
+            "sampled_digest": digests.sampled_of_model(model),
+            "quantize": getattr(unwrap(model), "quantize", None),
+        }
+
+    def _of_files(self) -> dict[str, Any]:
+        folder, revision = Path(self.location), self.loading.revision
+        on_hub = f"{self.location}@{revision}" if revision else self.location
+        return digests.of_checkpoint(self._folders) | {
+            "sampled_digest": digests.sampled_of_folder(folder) if folder.is_dir() else on_hub,
+            "quantize": self.loading.quantize,
+        }
+
+    @functools.cached_property
+    def _folders(self) -> Location:
+        return locate(self.location, self.loading.revision, self.loading.adapter, self.loading.tokenizer)

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import policies
 from ..utils.checks import integer, one_of, real
+from ..utils.limits import MAX_TRACES
 
 STRATEGIES: dict[str, dict[str, Any]] = {
     "single": {},
@@ -91,7 +92,7 @@ def read_strategy(text: str) -> Strategy:
     for key in given:
         one_of(f"{name} parameter", key, STRATEGIES[name])
     strategy = Strategy(name, **STRATEGIES[name] | given)
-    integer("traces", strategy.traces, least=1, most=4096)
+    integer("traces", strategy.traces, least=1, most=MAX_TRACES)
     integer("window", strategy.window, least=1)
     integer("warmup", strategy.warmup, most=strategy.traces - 1)
     real("keep", strategy.keep, most=1, ends="(]")

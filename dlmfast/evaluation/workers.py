@@ -1,4 +1,4 @@
-"""The processes that torchrun started, or this one alone. They meet only between phases, and never to decode."""
+"""The processes that torchrun started, or this one alone. They exchange data between a run's phases only."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ..utils.checks import describe_error
+
 T = TypeVar("T")
 
-# The quickest worker waits for the slowest. One that dies is noticed by its closed connection, not by this.
+# How long the quickest worker waits for the slowest. A worker that dies is noticed at once, by its closed connection.
 PATIENCE = datetime.timedelta(days=14)
 
 
@@ -40,7 +42,7 @@ class Workers:
         return f"cuda:{index}"
 
     def each(self, function: Callable[[], T]) -> list[T]:
-        """Runs it on every worker, and gives all of them all results. If it fails on one, it raises on all."""
+        """Calls `function` on every worker, and returns all their results. If it raises on one, this raises on all."""
         if self.size == 1:
             return [function()]
         import torch.distributed
@@ -52,7 +54,9 @@ class Workers:
             failure = error
         replies: list[Any] = [None] * self.size
         try:
-            torch.distributed.all_gather_object(replies, (result, failure and (str(failure) or repr(failure))))
+            torch.distributed.all_gather_object(
+                replies, (result, failure and (describe_error(failure) or repr(failure)))
+            )
         except RuntimeError as error:
             raise WorkerLost("a worker was lost. Nothing finished is lost with it; the same command resumes") from error
         if failure is not None:
@@ -63,7 +67,7 @@ class Workers:
         return [result for result, _ in replies]
 
     def first(self, function: Callable[[], T]) -> T:
-        """The same, on the first worker only."""
+        """Calls `function` on the first worker only, and returns its result on all."""
         return self.each(lambda: None if self.rank else function())[0]  # type: ignore[return-value]
 
 

@@ -1,4 +1,4 @@
-"""What a report computes: the paired test, the Pareto front, AUP, and the match with published figures."""
+"""The statistics of a report: paired comparisons, the Pareto front, AUP, and the match with published figures."""
 
 from __future__ import annotations
 
@@ -6,25 +6,46 @@ import csv
 import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from ..evaluation.metrics import Z_95
 from ..evaluation.settings import policy_name
 from ..evaluation.tasks import TASKS
-from .stored import Result
+from .stored import StoredRun
 
-Point = tuple[float, float]  # tokens per forward, and accuracy in percent
+Point = tuple[float, float]  # answer tokens per forward pass, and accuracy in percent
 
 # From d3LLM's definition of accuracy under parallelism (github.com/hao-ai-lab/d3LLM).
 AUP_PENALTY = 3
 AUP_DROP = 5
 
 
-def disagreements(method: Mapping[int, bool], baseline: Mapping[int, bool]) -> tuple[int, int]:
-    """The questions that only the method got right, and those that only the baseline did."""
-    # By rank, since one set of questions has other row numbers in a file that holds further splits.
-    pairs = [(method[a], baseline[b]) for a, b in zip(sorted(method), sorted(baseline), strict=True)]
-    return pairs.count((True, False)), pairs.count((False, True))
+@dataclass(frozen=True)
+class Paired:
+    """One method against another on the same questions. The difference and its 95% interval are percentage points."""
+
+    difference: float
+    interval: tuple[float, float]
+    won: int
+    lost: int
+    p: float
+
+
+def paired(differences: Sequence[float]) -> Paired:
+    """For each question, `differences` holds one method's share of right answers minus the other's."""
+    total, squares = sum(differences), sum(each**2 for each in differences)
+    won, lost = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
+    # Agresti and Min (2005) add half a question to each of the four outcomes. Without that, two runs that agree on
+    # every question would get an interval of no width.
+    n = len(differences) + 2
+    reach = Z_95 * math.sqrt(squares + 1 - total**2 / n)
+    interval = max(-100.0, 100 * (total - reach) / n), min(100.0, 100 * (total + reach) / n)
+    # Means over seeds differ by fractions, so counting wins would ignore their size. The normal form weighs them.
+    whole = all(each in (-1, 0, 1) for each in differences)
+    p = mcnemar(won, lost) if whole else math.erfc(abs(total) / math.sqrt(2 * squares))
+    return Paired(100 * total / len(differences), interval, won, lost, p)
 
 
 def mcnemar(won: int, lost: int) -> float:
@@ -67,16 +88,16 @@ def published() -> list[dict[str, str]]:
         return [row | {"policy": policy_name(row["policy"])} for row in csv.DictReader(file)]
 
 
-def quoted(result: Result, table: str = "main") -> dict[str, str] | None:
+def quoted(run: StoredRun, table: str = "main") -> dict[str, str] | None:
     """The published row with this run's settings. Where two of the authors' tables differ, that of `table`."""
-    questions, task = result.questions, TASKS.get(result.questions.task)
-    if result.setup.protocol != "paper" or task is None or task.paper is None or result.options.keys() - {"seed"}:
+    questions, task = run.questions, TASKS.get(run.questions.task)
+    if run.setup.protocol != "paper" or task is None or task.paper is None or run.options or run.setup.altered:
         return None
     if (questions.shots, questions.chat) != (task.paper.shots, task.paper.chat):
         return None
     # The hub's cache keeps a model under models--OWNER--NAME.
-    names = re.split(r"[/\\]|--", result.setup.model.lower())
-    settings = (questions.task, *map(str, result.lengths), result.policy)
+    names = re.split(r"[/\\]|--", run.setup.model.lower())
+    settings = (questions.task, *map(str, run.lengths), run.policy)
     rows = [
         row
         for row in published()

@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import functools
 import hashlib
 import itertools
 import json
 import math
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from ..evaluation.settings import FILES, Settings, policy_name
-from ..evaluation.source import BUNDLED
-from ..evaluation.tables import read_text
+from .. import bundled
+from ..evaluation.config import DTYPES, dtype_name
+from ..evaluation.settings import DEFAULTS, Settings, is_file, policy_name
+from ..evaluation.source import DEFAULT_POLICY, Source
 from ..evaluation.tasks import TASKS
 from ..evaluation.voting import read_strategy
+from ..models.families import Decoding
+from ..options import DecodeParams, EngineConfig, LoadConfig, options_of
 from ..utils.checks import one_of
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from ..utils.files import NestingError, parse_toml, read_toml, read_yaml
+from ..utils.limits import MAX_RUNS
 
 FORMAT_VERSION = 1
-MOST_RUNS = 10_000
-_DTYPES = ("auto", "float32", "bfloat16", "float16", "float64", "fp32", "bf16", "fp16")
-_LOADING = {"model": BUNDLED, "dtype": "auto", "revision": None}
+_OPTIONS = options_of(LoadConfig, DecodeParams, EngineConfig)
 # Whether a model's code may run is for the person at the keyboard to say, and not for a file.
 _FLAGS_ONLY = {"run_code": "--run-code", "sandbox": "--no-sandbox", "device": "--device"}
-_DEFAULTS = _LOADING | {f.name: f.default for f in dataclasses.fields(Settings) if f.name not in _FLAGS_ONLY}
+_DEFAULTS = {"model": bundled.NAME} | vars(LoadConfig()) | DEFAULTS
+_KEYS = [key for key in _DEFAULTS if key not in _FLAGS_ONLY and (key not in _OPTIONS or _OPTIONS[key].kind.type)]
+_FOLDERS = ("model", "adapter", "tokenizer")  # each is a folder, or else a name on the hub
 
 Axes = dict[str, list[Any]]
 
@@ -43,20 +41,20 @@ Axes = dict[str, list[Any]]
 class Entry:
     """One run of a sweep."""
 
-    values: dict[str, Any]  # what differs from the defaults, as the file or the command line spells it
+    values: dict[str, Any]  # what differs from the defaults, with paths as the file or the command line spells them
     settings: Settings
     model: str
+    loading: LoadConfig
     ablations: set[str] = field(default_factory=set)  # "" stands for the main tables
 
-    @property
-    def loading(self) -> tuple[str, str, str | None]:
-        return self.model, self.values.get("dtype", "auto"), self.values.get("revision")
+    def __post_init__(self) -> None:
+        self.folder = self.folder_with({})
 
-    @property
-    def folder(self) -> str:
-        """Depends on this run alone, so that the grid may grow around it."""
-        digest = hashlib.sha256(json.dumps(self.values, sort_keys=True).encode()).hexdigest()[:8]
-        parts = (self.settings.task, Path(self.values.get("model", BUNDLED)).name, policy_name(self.settings.policy))
+    def folder_with(self, changes: Mapping[str, Any]) -> str:
+        """The folder of this run with some values changed. It depends on no other run, so a grid may grow."""
+        values = _without_defaults(self.values | dict(changes))
+        digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
+        parts = (values["task"], Path(values.get("model", bundled.NAME)).name, values.get("policy", DEFAULT_POLICY))
         return "_".join([*(re.sub(r"[^A-Za-z0-9.]+", "-", part)[:48] for part in parts), digest])
 
 
@@ -75,13 +73,12 @@ class _File(str):
 def read_grid(path: str, overrides: Overrides) -> list[Entry]:
     """The runs, with those of one model together."""
     document = _document(path)
+    _family.cache_clear()
     try:
         products = _products(document, overrides)
-        if (count := sum(math.prod(map(len, axes.values())) for _, axes in products)) > MOST_RUNS:
-            raise ValueError(
-                f"the grid has {count:,} runs, and the limit is {MOST_RUNS:,}; split it into several files"
-            )
-        named = {model for _, axes in products for model in axes.get("model", [BUNDLED]) if isinstance(model, str)}
+        if (count := sum(math.prod(map(len, axes.values())) for _, axes in products)) > MAX_RUNS:
+            raise ValueError(f"the grid has {count:,} runs, and the limit is {MAX_RUNS:,}; split it into several files")
+        named = {str(model) for _, axes in products for model in axes.get("model", [bundled.NAME])}
         for name in overrides.models:
             one_of("model to replace", name, sorted(named))
         entries: dict[str, Entry] = {}
@@ -91,37 +88,25 @@ def read_grid(path: str, overrides: Overrides) -> list[Entry]:
                 entries.setdefault(entry.folder, entry).ablations.add(ablation)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    order = list(dict.fromkeys(entry.loading for entry in entries.values()))
-    return sorted(entries.values(), key=lambda entry: order.index(entry.loading))
+    order = list(dict.fromkeys((entry.model, entry.loading) for entry in entries.values()))
+    return sorted(entries.values(), key=lambda entry: order.index((entry.model, entry.loading)))
 
 
-def read_value(text: str) -> Any:
+def read_value(text: str, where: str) -> Any:
     """A value from the command line: TOML if it is that, else the text itself."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+        return parse_toml(f"value = {text}", where)["value"]
+    except NestingError:
+        raise
+    except ValueError:
         return text
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        # PyYAML would let the later one win, and half of a grid would vanish.
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def _document(path: str) -> dict[str, Any]:
-    text, kind = read_text(path), Path(path).suffix.lower()
+    kind = Path(path.lower().removesuffix(".gz")).suffix
     if kind not in (".toml", ".yaml", ".yml"):
         raise ValueError(f"{path}: a sweep file's name must end in .toml, .yaml or .yml")
-    try:
-        document = tomllib.loads(text) if kind == ".toml" else yaml.load(text, _Loader)
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid {'TOML' if kind == '.toml' else 'YAML'}: {error}") from None
+    document = read_toml(path) if kind == ".toml" else read_yaml(path)
     if not document:
         raise ValueError(f"{path}: the grid is empty; it needs at least a task")
     if not isinstance(document, dict):
@@ -172,15 +157,27 @@ def _axes(table: Any, what: str, sections: Sequence[str] = (), from_file: bool =
     for key, value in table.items():
         if key in _FLAGS_ONLY:
             raise ValueError(f"{key} is not a key of a sweep; pass {_FLAGS_ONLY[key]} on the command line")
-        one_of(what, key, [*_DEFAULTS, *sections])
+        one_of(what, key, [*_KEYS, *sections])
         if key not in sections:
-            values = _listed(key, value)
-            if key in ("policy", "strategy"):
-                values = [text for each in values for text in _spelled(key, each)]
-            if any(isinstance(each, dict | list) for each in values):
-                raise ValueError(f"{key} must be a value, or a flat list of values")
+            values = _axis(key, value)
             axes[key] = [_File(each) if from_file and isinstance(each, str) else each for each in values]
     return axes
+
+
+def _axis(key: str, value: Any) -> list[Any]:
+    """The values that a key takes in turn."""
+    if key in _OPTIONS and _OPTIONS[key].kind.type is list:
+        # A list of token ids is one value, so an axis of them is a list of lists.
+        is_axis = isinstance(value, list) and not all(isinstance(each, int) for each in value)
+        return value if is_axis else [value]
+    values = _listed(key, value)
+    if key in ("policy", "strategy"):
+        values = list(itertools.islice((text for each in values for text in _spelled(key, each)), MAX_RUNS + 1))
+    if any(isinstance(each, dict | list) for each in values):
+        raise ValueError(f"{key} must be a value, or a flat list of values")
+    if key == "policy" and None in values:
+        raise ValueError("policy must be a name; for the model's default, leave the key out")
+    return values
 
 
 def _listed(key: str, value: Any) -> list[Any]:
@@ -198,31 +195,53 @@ def _spelled(key: str, value: Any) -> list[Any]:
     lists = {parameter: _listed(parameter, each) for parameter, each in value.items() if parameter != "name"}
     if any(isinstance(each, dict | list) for values in lists.values() for each in values):
         raise ValueError(f"each parameter of the {key} {name} must be a value, or a flat list of values")
-    if (count := math.prod(map(len, lists.values()))) > MOST_RUNS:
-        raise ValueError(f"the {key} {name} has {count:,} combinations, and the limit is {MOST_RUNS:,} runs")
+    if (count := math.prod(map(len, lists.values()))) > MAX_RUNS:
+        raise ValueError(f"the {key} {name} has {count:,} combinations, and the limit is {MAX_RUNS:,} runs")
     pairs = [[f"{parameter}={each}" for each in values] for parameter, values in lists.items()]
     return [f"{name}:{','.join(chosen)}".removesuffix(":") for chosen in itertools.product(*pairs)]
 
 
 def _entry(values: dict[str, Any], base: Path, overrides: Overrides) -> Entry:
-    # TOML has no null, and a list needs a way to say "without".
-    values = {key: None if value == "none" and _DEFAULTS[key] is None else value for key, value in values.items()}
-    loading: dict[str, Any] = {key: values.get(key, default) for key, default in _LOADING.items()}
-    for key, value in loading.items():
-        if value != _LOADING[key] and not (isinstance(value, str) and value):
-            raise ValueError(f"{key} must be text, not {value!r}")
-    one_of("dtype", loading["dtype"], _DTYPES)
-    model = loading["model"] = overrides.models.get(loading["model"], loading["model"])
-    if isinstance(model, _File) and model != BUNDLED and (base / model).is_dir():
-        model = str(base / model)
+    # TOML has no null, and a list needs a way to say "without". For `cache`, "none" is a value of its own.
+    unset = [key for key, value in values.items() if value == "none" and key not in ("cache", "policy")]
+    values |= {key: _DEFAULTS[key] for key in unset if _DEFAULTS[key] in (None, ())}
+    model = values.get("model", bundled.NAME)
+    if not isinstance(model, str) or not model:
+        raise ValueError(f"model must be text, not {model!r}")
+    values |= {"model": overrides.models.get(model, model), "dtype": dtype_name(values.get("dtype", "auto"))}
+    one_of("dtype", values["dtype"], DTYPES)
 
-    given = {key: value for key, value in values.items() if key not in _LOADING}
-    paths: dict[str, Any] = {
-        key: str(base / Path(given[key]).expanduser()) for key in FILES if isinstance(given.get(key), _File)
-    }
-    settings = Settings(**given | paths)
+    located = {key: _located(key, value, base) for key, value in values.items()}
+    loading = LoadConfig(**{key: value for key, value in located.items() if key in options_of(LoadConfig)})
+    settings = Settings(**{key: value for key, value in located.items() if key in DEFAULTS})
+
+    # Each value gets one spelling, since the folder's name is made from them.
+    values |= {key: getattr(settings, key) for key in values if key in DEFAULTS and not is_file(key, values[key])}
+    values["policy"] = policy_name(settings.policy or _family(located["model"], loading).policy or DEFAULT_POLICY)
+    if settings.cache == "none" and _family(located["model"], loading).cache is None:
+        values["cache"] = None
     strategy = read_strategy(settings.strategy)
     parameters = ",".join(f"{key}={value}" for key, value in strategy.parameters.items())
-    spelled = {key: given[key] if key in FILES else getattr(settings, key) for key in given} | loading
-    spelled |= {"policy": policy_name(settings.policy), "strategy": f"{strategy.name}:{parameters}".removesuffix(":")}
-    return Entry({key: value for key, value in spelled.items() if value != _DEFAULTS[key]}, settings, str(model))
+    values["strategy"] = f"{strategy.name}:{parameters}".removesuffix(":")
+    return Entry(_without_defaults(values), settings, str(located["model"]), loading)
+
+
+def _located(key: str, value: Any, base: Path) -> Any:
+    """The value, with a path from the sweep file made relative to that file's folder."""
+    if not isinstance(value, _File):
+        return value
+    is_folder = key in _FOLDERS and value not in ("", bundled.NAME) and (base / value).is_dir()
+    return str(base / Path(value).expanduser()) if is_folder or is_file(key, value) else str(value)
+
+
+@functools.cache
+def _family(model: str, loading: LoadConfig) -> Decoding:
+    # If the model's config cannot be read, its runs fail later with the cause, and the sweep's other runs go on.
+    with contextlib.suppress(ValueError, OSError):
+        return Source(model, loading).family[1]
+    return Decoding()
+
+
+def _without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = _DEFAULTS | {"policy": DEFAULT_POLICY}
+    return {key: value for key, value in values.items() if value != defaults[key]}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 from collections import Counter
@@ -22,39 +23,36 @@ from ..evaluation import metrics
 from ..evaluation.run import BATCHES
 from ..evaluation.settings import Settings, policy_name
 from ..evaluation.source import Source
-from ..evaluation.tasks.base import cut
 from ..models.info import describe
-from ..policies.imported import read_policy
+from ..options import DecodeParams, EngineConfig, LoadConfig, options_of
 from ..utils import text
-from ..utils.checks import integer, one_of, real, unknown
+from ..utils.checks import integer, real, unknown
+from ..utils.limits import MAX_DRAWS
 from .likelihood import Scorer
 
 __all__ = ["DiffusionLM"]
 
-_DECODING = ("gen_length", "block_length", "cache", "temperature", "top_p", "top_k", "cfg_scale", "seed", "backend")
-_OWN = ("pretrained", "policy", "mc_num", "stop_at_eos", "dtype", "revision", *_DECODING)
+_DECODING = options_of(DecodeParams, EngineConfig)
+_LOADING = options_of(LoadConfig)
+_KNOWN = ("pretrained", "mc_num", "regex", "json_schema", *_DECODING, *_LOADING)
 
 
 @register_model("dlmfast")
 class DiffusionLM(LM):
     """docs/lm-eval.md describes the arguments."""
 
-    on_report: ClassVar[Callable[[dict[str, Any]], object] | None] = (
-        None  # for the command, which never sees the instance
-    )
+    # Receives `get_model_info`'s result. It is for `dlmfast lm-eval`, which never sees the instance.
+    on_report: ClassVar[Callable[[dict[str, Any]], object] | None] = None
 
     def __init__(
         self,
         pretrained: Any = None,
         *,
-        policy: Any = "dico",
+        policy: Any = None,
         mc_num: int = 128,
-        stop_at_eos: bool = True,
         batch_size: int | str = 1,
         max_batch_size: int | None = None,
-        device: str = "auto",
-        dtype: str = "auto",
-        revision: str | None = None,
+        trust_remote_code: Any = None,  # lm-eval passes on its own flag, which is for data sets. No model code runs.
         **options: Any,
     ) -> None:
         super().__init__()
@@ -64,21 +62,25 @@ class DiffusionLM(LM):
             raise ValueError(
                 f"dlmfast does not search for a batch size; give --batch_size a number, not {batch_size!r}"
             )
-        one_of("stop_at_eos", stop_at_eos, (True, False))
-        policy = _with_parameters(policy, {key: options.pop(key) for key in list(options) if key not in _DECODING})
-        # Only for its checks, which then cost no model load.
-        checked = Settings("qa", policy=policy, batch_size=int(batch_size), **options)
-        self.seed, self.draws, self.policy = checked.seed, integer("mc_num", mc_num, 1), policy_name(policy)
-        self.options = {key: getattr(checked, key) for key in options if key != "seed" and options[key] is not None}
-        self.options |= {"batch_size": checked.batch_size, "stop_at_eos": stop_at_eos}
-        self.options["policy"] = read_policy(policy) if isinstance(policy, str) else policy
+        policy = _with_parameters(policy, {key: options.pop(key) for key in list(options) if key not in _KNOWN})
+        options = {key: _as_meant(key, value) for key, value in options.items()}
+        loading = LoadConfig(**{key: options.pop(key) for key in _LOADING.keys() & options.keys()})
+        # A mistake in any argument is refused here, before the model loads.
+        settings = Settings(task="qa", policy=policy, batch_size=int(batch_size), **options)
+        self.seed, self.draws = settings.seed, integer("mc_num", mc_num, 1, MAX_DRAWS)
 
-        source = Source(pretrained, device, dtype, None if revision is None else str(revision))
+        source = Source(pretrained, loading)
         (self.model, self.tokenizer), self.name = source.get(), source.name
         self.info = describe(self.model, torch.device("cpu"))
         self._device = self.info.device
-        mask_id = self.tokenizer.mask_token_id if self.info.mask_id is None else self.info.mask_id
-        self.scorer = Scorer(self.model, self.info, mask_id, checked.batch_size, checked.cfg_scale)
+        settings = dataclasses.replace(settings, policy=source.family[1].policy if policy is None else policy)
+        self.policy = policy_name(settings.policy)
+        keywords = settings.decode_keywords(self.tokenizer, self.info.mask_id) | settings.keywords(EngineConfig)
+        # Only what the user gave overrides a task's own sampling.
+        self.options = {key: value for key, value in keywords.items() if key != "temperature" or key in options}
+        self.end_ids = self.info.end_ids if settings.eos_id is None else settings.eos_id
+        self.detokenizer = text.Detokenizer(self.tokenizer)
+        self.scorer = Scorer(self.model, self.info, keywords["mask_id"], settings)
         self.counts: dict[str, Any] = dict.fromkeys(metrics.COUNTS, 0)
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
@@ -94,9 +96,10 @@ class DiffusionLM(LM):
         for key, chunk in _shown(chunks, "generating", disable_tqdm):
             prompts = [self._encode(requests[at].args[0]) or self._opening() for at, _ in chunk]
             written = self._decode(prompts, [seed for _, seed in chunk], json.loads(key) | self.options)
-            for (at, _), answer in zip(chunk, written, strict=True):
+            for (at, _), (answer, full) in zip(chunk, written, strict=True):
                 stops = requests[at].args[1].get("until") or []
-                answers[at] = cut(answer, [stops] if isinstance(stops, str) else stops)
+                answers[at] = text.before_stop(answer, [stops] if isinstance(stops, str) else stops)
+                self.counts["cut_off"] += full and answers[at] == answer
                 self.cache_hook.add_partial("generate_until", requests[at].args, answers[at])
         return answers
 
@@ -128,26 +131,30 @@ class DiffusionLM(LM):
     def get_model_info(self) -> dict[str, Any]:
         """lm-eval merges this into its results' `config` after the run. The rates are None if nothing was generated."""
         rates = metrics.rates(self.counts)
-        speeds = {name: rates[name] for name in ("srr", "tps", "tokens_per_forward", "answer_tps")}
-        info = {"dlmfast_version": __version__, "policy": self.policy, **speeds}
+        speeds = {name: rates[name] for name in ("tokens_per_forward", "answer_tps", "srr", "tps")}
+        info = {"dlmfast_version": __version__, "policy": self.policy, "quantize": self.info.quantize, **speeds}
+        info |= {"answers": self.counts["traces"], "cut_off": self.counts["cut_off"]}
         if DiffusionLM.on_report is not None:
             DiffusionLM.on_report(info)
         return info
 
-    def _decode(self, prompts: list[list[int]], seeds: list[int], options: dict[str, Any]) -> Iterable[str]:
-        options = options | {"mask_id": self.scorer.mask_id}
-        if not self.counts["forwards"]:  # a warm-up, so that compiling kernels is not timed
-            decode(self.model, prompts[: options["batch_size"]], seed=0, **options | self._short())
-        result = decode(self.model, prompts, seed=seeds, **options)
-        kept = [text.before_end(row, self.info.end_ids) for row in result.tokens.tolist()]
-        counts = {"positions": int((result.order >= 0).sum()), "tokens": sum(map(len, kept)), "seconds": result.seconds}
-        for name, count in (counts | {"forwards": int(result.forwards.sum())}).items():
-            self.counts[name] += count
-        return (text.to_text(self.tokenizer, ids) for ids in kept)
+    def _decode(self, prompts: list[list[int]], seeds: list[int], options: dict[str, Any]) -> list[tuple[str, bool]]:
+        """Each answer's text, and whether it filled all positions."""
+        if not self.counts["forwards"]:
+            self._warm_up(prompts[: options["batch_size"]], options)
+        result = decode(self.model, prompts, **dict(options, seed=seeds))
+        kept = [text.before_end(row, self.end_ids) for row in result.tokens.tolist()]
+        self.counts["traces"] += len(kept)
+        self.counts["positions"] += int((result.order >= 0).sum())
+        self.counts["tokens"] += sum(map(len, kept))
+        self.counts["forwards"] += int(result.forwards.sum())
+        self.counts["seconds"] += result.seconds
+        return [(self.detokenizer(ids), len(ids) == result.tokens.shape[1]) for ids in kept]
 
-    def _short(self) -> dict[str, Any]:
-        """A GPU captures a graph for each shape, so only a CPU's warm-up can be cut short."""
-        return {} if self.info.device.type == "cuda" else {"gen_length": 2}
+    def _warm_up(self, prompts: list[list[int]], options: dict[str, Any]) -> None:
+        """Compiles the kernels before the clock starts. A GPU captures a graph for each shape, so it decodes all."""
+        short: dict[str, Any] = {} if self.info.device.type == "cuda" else {"gen_length": 2, "constraint": None}
+        decode(self.model, prompts, **options | short)
 
     def _encode(self, prompt: str) -> list[int]:
         # A chat template writes the opening token itself.
@@ -179,9 +186,22 @@ def _with_parameters(policy: Any, parameters: dict[str, Any]) -> Any:
     name = policies.split(policy)[0] if isinstance(policy, str) else None
     for key in parameters:
         if name is None or (name in policies.BUILT_IN and key not in policies.defaults(name)):
-            raise unknown("model argument", key, [*_OWN, *(policies.defaults(name) if name else ())])
+            raise unknown("model argument", key, [*_KNOWN, *(policies.defaults(name) if name else ())])
     listed = ",".join(f"{key}={'none' if value is None else value}" for key, value in parameters.items())
     return f"{policy}{',' if ':' in policy else ':'}{listed}" if listed else policy
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    """Undoes lm-eval's guess at an argument's type."""
+    option = (_DECODING | _LOADING).get(key)
+    if key == "cache" and value is None:
+        return "none"
+    if key in ("revision", "regex") and value is not None:
+        return str(value)
+    if option is not None and option.kind.type is list and isinstance(value, str):
+        # A comma would end the argument, so ids are separated by spaces.
+        return [int(each) if each.isdecimal() else each for each in value.split()]
+    return value
 
 
 def _sampling(wishes: dict[str, Any]) -> dict[str, Any]:

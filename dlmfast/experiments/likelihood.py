@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from ..engine.sampler import guide
+from ..evaluation.settings import Settings
 from ..models.info import ModelInfo
+from ..scoring.scores import BAD_LOGITS_CAUSE
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,7 @@ class Scorer:
     model: Any
     info: ModelInfo
     mask_id: int
-    batch_size: int
-    cfg_scale: float = 0.0
+    settings: Settings  # of these, batch_size, cfg_scale, block_length and banned_ids apply
 
     def estimate(self, context: Sequence[int], target: Sequence[int], draws: int, rng: np.random.Generator) -> float:
         """A lower bound. Each draw masks k of the L tokens, and scales their log-probability by L / k."""
@@ -32,13 +33,13 @@ class Scorer:
         masks = rng.permuted(np.arange(length) < counts[:, None], axis=1)
         # A short continuation has few masks, and each needs its pass only once.
         distinct, repeats = np.unique(masks, axis=0, return_counts=True)
-        truth, total = torch.tensor(target), 0.0
-        for start in range(0, len(distinct), self.batch_size):
-            masked = torch.from_numpy(distinct[start : start + self.batch_size])
+        truth, total, size = torch.tensor(target), 0.0, self.settings.batch_size
+        for start in range(0, len(distinct), size):
+            masked = torch.from_numpy(distinct[start : start + size])
             scores = self._log_probabilities(context, truth.masked_fill(masked, self.mask_id))
             picked = scores.gather(-1, truth.to(scores.device).expand(len(masked), -1)[..., None])[..., 0].cpu()
             means = picked.double().masked_fill(~masked, 0).sum(1) / masked.sum(1)
-            total += float(means.numpy() @ repeats[start : start + self.batch_size])
+            total += float(means.numpy() @ repeats[start : start + size])
         return total * length / draws
 
     def is_greedy(self, context: Sequence[int], target: Sequence[int]) -> bool:
@@ -46,7 +47,7 @@ class Scorer:
         tokens = torch.full((1, len(target)), self.mask_id)
         for _ in target:
             scores = self._log_probabilities(context, tokens)[0]
-            scores[:, self.mask_id] = -torch.inf
+            scores[:, [self.mask_id, *self.settings.banned_ids]] = -torch.inf
             confidence, best = (each.cpu() for each in scores.max(-1))
             at = int(confidence.masked_fill(tokens[0] != self.mask_id, -torch.inf).argmax())
             if best[at] != target[at]:
@@ -58,8 +59,16 @@ class Scorer:
     def _log_probabilities(self, context: Sequence[int], tails: torch.Tensor) -> torch.Tensor:
         """[rows, L, V] at the continuation's positions."""
         ids = torch.cat([torch.tensor(context).expand(len(tails), -1), tails], 1)
-        if self.cfg_scale:
+        if scale := self.settings.cfg_scale:
             ids = torch.cat([ids, ids.masked_fill(torch.arange(ids.shape[1]) < len(context), self.mask_id)])
+        blocks = {"block_length": self.settings.block_length} if self.info.decoding.block_causal else {}
         first = len(context) - self.info.shift
-        logits = self.model(ids.to(self.info.device)).logits[:, first : first + tails.shape[1]].float()
-        return (guide(logits, self.cfg_scale) if self.cfg_scale else logits).log_softmax(-1)
+        logits = self.model(ids.to(self.info.device), **blocks).logits[:, first : first + tails.shape[1]].float()
+        scores = (guide(logits, scale) if scale else logits).log_softmax(-1)
+        # NaN, +inf and a row of -inf all make the row NaN. As in `decode`, only masked positions matter.
+        bad = scores.isnan().any(-1).cpu() & (tails == self.mask_id)
+        if bad.any():
+            raise ValueError(
+                f"the model's logits at token {int(bad.nonzero()[0, 1])} of a continuation {BAD_LOGITS_CAUSE}"
+            )
+        return scores

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import base64
 import csv
-import html
 import io
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+import jinja2
+from tabulate import tabulate
 
 from ..utils.text import printable
 from . import analysis
-from .report import Block, Heading, Plot, Table
-from .stored import Result
+from .methods import Method
+from .report import Baselines, Heading, Part, Table
+from .stored import FIGURES, StoredRun
 
-Images = Mapping[int, tuple[str, bytes]]  # by a plot's place among the blocks: its file's name, and its PNG
+PlotNames = Mapping[int, str]  # by a plot's place among the parts: its files' name, without a suffix
 
 _LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
@@ -24,6 +28,7 @@ _LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "±": r"$\pm$",
     # After a row's \\, a bracket or a star would be read as its argument.
     "[": "{[}",
     "]": "{]}",
@@ -36,113 +41,75 @@ _PREAMBLE = r"""\documentclass{article}
 \setlength{\parskip}{1ex}
 \newcommand{\fit}[1]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}}
 \begin{document}"""
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2026; background: #fff; margin: 2rem auto; padding: 0 1rem;
-  max-width: 98rem; }
-h2 { margin-top: 2.5rem; border-bottom: 2px solid; }
-p { color: #4a5360; max-width: 60rem; }
-div { overflow-x: auto; margin: 1rem 0; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .2rem .5rem; text-align: right; white-space: nowrap; }
-.text { text-align: left; white-space: normal; }
-th { border-bottom: 1px solid #8a93a0; }
-th[colspan] { text-align: center; border-left: .7rem solid #fff; }
-tbody tr:nth-child(even) { background: #f3f5f8; }
-img { max-width: 100%; width: 47rem; }
-"""
 
 
-def markdown(blocks: Sequence[Block], images: Images) -> str:
+def markdown(parts: Sequence[Part], plots: PlotNames) -> str:
     def text(value: str) -> str:
         # An underscore inside a word is not emphasis, and escaping it would spoil the text in a terminal.
         return re.sub(r"[\\`*\[\]|&$~#]|<(?![\d ])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _line(value))
 
-    parts = []
-    for place, block in enumerate(blocks):
-        if isinstance(block, Heading):
-            parts.append(f"{'#' * block.level} {text(block.text)}")
-        elif isinstance(block, Table):
-            header = list(block.header)
-            for number, (name, span) in enumerate(block.groups):
-                at = block.text_columns + number * span
+    written = []
+    for place, part in enumerate(parts):
+        if isinstance(part, Heading):
+            written.append(f"{'#' * part.level} {text(part.text)}")
+        elif isinstance(part, Table):
+            # Markdown has no cell that spans columns, so a group's name goes before its first heading.
+            header = list(part.header)
+            for number, (name, span) in enumerate(part.groups):
+                at = part.text_columns + number * span
                 header[at] = f"{name} {header[at]}"
-            cells = [[text(cell) for cell in row] for row in (header, *block.rows)]
-            widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-            cells.insert(1, ["-" * (w - 1) + ("-" if at < block.text_columns else ":") for at, w in enumerate(widths)])
-            pads = [f"{'<' if at < block.text_columns else '>'}{width}" for at, width in enumerate(widths)]
-            parts.append("\n".join(f"| {' | '.join(map(format, row, pads))} |" for row in cells))
-        elif isinstance(block, str):
-            parts.append(text(block))
-        elif place in images:
-            parts.append(f"![{text(block.title)}]({images[place][0]})")
-    return "\n\n".join(parts) + "\n"
+            sides = ["left" if at < part.text_columns else "right" for at in range(len(header))]
+            cells = [list(map(text, row)) for row in (header, *part.rows)]
+            written.append(tabulate(cells, "firstrow", "pipe", colalign=sides, disable_numparse=True))
+        elif isinstance(part, str):
+            written.append(text(part))
+        elif place in plots:
+            written.append(f"![{text(part.title)}]({plots[place]}.png)")
+    return "\n\n".join(written) + "\n"
 
 
-def latex(blocks: Sequence[Block], images: Images) -> str:
-    """A whole document, from which each tabular can be lifted: they need no package."""
+def latex(parts: Sequence[Part], plots: PlotNames) -> str:
+    """A whole document. Its tabulars need no package, so each can be copied into a paper."""
 
     def text(value: str) -> str:
-        # pdflatex stops at a character that its fonts lack, so those are spelled out.
-        spelled = re.sub(r"[^\x00-\x7f]", lambda found: ascii(found[0])[1:-1], _line(value))
+        # pdflatex stops at a character that its fonts lack, so those are written as escapes.
+        spelled = re.sub(r"[^\x00-\x7f±]", lambda found: ascii(found[0])[1:-1], _line(value))
         return "".join(_LATEX.get(char, char) for char in spelled)
 
-    parts = [_PREAMBLE]
-    for place, block in enumerate(blocks):
-        if isinstance(block, Heading):
-            parts.append(f"\\{'sub' * (block.level - 1)}section*{{{text(block.text)}}}")
-        elif isinstance(block, Table) and block.text_columns == len(block.header):
-            parts += [": ".join(map(text, row)) for row in block.rows]  # sentences, which a tabular would not wrap
-        elif isinstance(block, Table):
-            spans = [f"\\multicolumn{{{span}}}{{c}}{{{text(name)}}}" for name, span in block.groups]
-            head = [[""] * block.text_columns + spans] * bool(spans) + [list(map(text, block.header))]
-            body = [list(map(text, row)) for row in block.rows]
-            lines = [f"\\fit{{\\begin{{tabular}}{{{('l' * block.text_columns).ljust(len(block.header), 'r')}}}"]
+    written = [_PREAMBLE]
+    for place, part in enumerate(parts):
+        if isinstance(part, Heading):
+            written.append(f"\\{'sub' * (part.level - 1)}section*{{{text(part.text)}}}")
+        elif isinstance(part, Table) and part.text_columns == len(part.header):
+            written += [": ".join(map(text, row)) for row in part.rows]  # sentences, which a tabular would not wrap
+        elif isinstance(part, Table):
+            spans = [f"\\multicolumn{{{span}}}{{c}}{{{text(name)}}}" for name, span in part.groups]
+            head = [[""] * part.text_columns + spans] * bool(spans) + [list(map(text, part.header))]
+            body = [list(map(text, row)) for row in part.rows]
+            lines = [f"\\fit{{\\begin{{tabular}}{{{('l' * part.text_columns).ljust(len(part.header), 'r')}}}"]
             for rows in (head, body):
                 lines += ["\\hline", *(" & ".join(row) + " \\\\" for row in rows)]
-            parts.append("\n".join([*lines, "\\hline", "\\end{tabular}}"]))
-        elif isinstance(block, str):
-            parts.append(text(block))
-        elif place in images:
-            parts.append(f"\\includegraphics[width=0.75\\linewidth]{{{images[place][0]}}}")
-    return "\n\n".join([*parts, "\\end{document}\n"])
+            written.append("\n".join([*lines, "\\hline", "\\end{tabular}}"]))
+        elif isinstance(part, str):
+            written.append(text(part))
+        elif place in plots:
+            written.append(f"\\includegraphics[width=0.75\\linewidth]{{{plots[place]}.pdf}}")
+    return "\n\n".join([*written, "\\end{document}\n"])
 
 
-def page(blocks: Sequence[Block], images: Images) -> str:
-    """One HTML file, with no script and nothing to fetch."""
-
-    def text(value: str) -> str:
-        return html.escape(_line(value))
-
-    def row(tag: str, cells: list[str], text_columns: int) -> str:
-        kinds = [' class="text"' if at < text_columns else "" for at in range(len(cells))]
-        return f"<tr>{''.join(f'<{tag}{kind}>{text(c)}</{tag}>' for kind, c in zip(kinds, cells, strict=True))}</tr>"
-
-    parts = [
-        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><title>dlmfast report</title>',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<style>{_STYLE}</style></head><body>",
-    ]
-    for place, block in enumerate(blocks):
-        if isinstance(block, Heading):
-            parts.append(f"<h{block.level}>{text(block.text)}</h{block.level}>")
-        elif isinstance(block, Table):
-            spans = "".join(f'<th colspan="{span}">{text(name)}</th>' for name, span in block.groups)
-            parts += ["<div><table><thead>", f"<tr>{'<td></td>' * block.text_columns}{spans}</tr>" if spans else ""]
-            parts += [row("th", block.header, block.text_columns), "</thead><tbody>"]
-            parts += [*(row("td", cells, block.text_columns) for cells in block.rows), "</tbody></table></div>"]
-        elif isinstance(block, Plot) and place in images:
-            data = base64.b64encode(images[place][1]).decode()
-            parts.append(f'<img alt="{text(block.title)}" src="data:image/png;base64,{data}">')
-        elif isinstance(block, str):
-            parts.append(f"<p>{text(block)}</p>")
-    return "\n".join([*filter(None, parts), "</body></html>\n"])
+def page(parts: Sequence[Part], pngs: Mapping[int, bytes]) -> str:
+    """One HTML file, with the plots inside it."""
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, keep_trailing_newline=True)
+    environment.filters["line"] = _line
+    template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
+    return template.render(parts=parts, pngs={place: base64.b64encode(png).decode() for place, png in pngs.items()})
 
 
-def spreadsheet(results: Sequence[Result]) -> str:
-    """A row for each whole run, unrounded."""
+def spreadsheet(methods: Sequence[Method], baselines: Baselines) -> str:
+    """A row for each run, unrounded."""
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
-    rows = [_fields(result) for result in results]
+    rows = [_fields(run, baselines[method]) for method in methods for run in method.runs]
     writer.writerows([list(row) for row in rows[:1]])
     for row in rows:
         # A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
@@ -150,26 +117,37 @@ def spreadsheet(results: Sequence[Result]) -> str:
     return file.getvalue()
 
 
-def _fields(result: Result) -> dict[str, Any]:
-    setup, questions, quote = result.setup, result.questions, analysis.quoted(result) or {}
+def _fields(run: StoredRun, baseline: Method | None) -> dict[str, Any]:
+    """New columns go at the end, since users' scripts may read them by position."""
+    setup, questions, quote, alone = run.setup, run.questions, analysis.quoted(run) or {}, Method([run])
+    test = alone.against(baseline) if baseline is not None and run not in baseline.runs else None
+    options = run.options | ({"seed": str(run.seed)} if run.seed else {})
     return {
         "model": setup.model,
         "task": questions.task,
-        "policy": result.policy,
-        "options": " ".join(f"{key}={value}" for key, value in result.options.items()),
-        "gen_length": result.lengths[0],
-        "block_length": result.lengths[1],
-        "accuracy": result.accuracy,
-        "accuracy_low": result.interval[0],
-        "accuracy_high": result.interval[1],
-        **result.speeds,
+        "policy": run.policy,
+        "options": " ".join(f"{key}={value}" for key, value in options.items()),
+        "gen_length": run.lengths[0],
+        "block_length": run.lengths[1],
+        "accuracy": run.figures["accuracy"],
+        "accuracy_low": run.interval[0],
+        "accuracy_high": run.interval[1],
+        **{name: run.figures[name] for name in FIGURES if name != "positions_per_step"},
         **{f"quoted_{name}": quote.get(name) for name in ("accuracy", "srr", "tps")},
         "questions": questions.count,
-        "errors": result.errors,
+        "errors": run.figures["errors"],
         "shots": questions.shots,
         **{name: getattr(setup, name) for name in ("protocol", "precision", "batch_size", "hardware")},
-        "ablations": " ".join(filter(None, result.ablations)),
-        "folder": result.folder,
+        "ablations": " ".join(filter(None, run.ablations)),
+        "folder": run.folder,
+        "seed": run.seed,
+        **{name: run.figures[name] for name in ("positions_per_step", "cut_off")},
+        "speed_up": alone.ratio("answer_tps", baseline),
+        "speed_up_per_pass": alone.ratio("tokens_per_forward", baseline),
+        "accuracy_difference": test and test.difference,
+        "difference_low": test and test.interval[0],
+        "difference_high": test and test.interval[1],
+        "model_content": setup.content,
     }
 
 

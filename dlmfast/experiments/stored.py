@@ -2,78 +2,77 @@
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from .. import policies
+from ..evaluation import config as configs
 from ..evaluation.folder import RUN, SAMPLES, SUMMARY, journals, read_samples, read_stored
+from ..evaluation.metrics import Totals, is_figure
 from .sweep import INDEX, read_index
 
-# The settings that make a method, with the values that go without saying.
-PLAIN = {"cache": None, "strategy": "single", "temperature": 0, "top_p": None, "top_k": None, "cfg_scale": 0, "seed": 0}
+# The summary's figures that a report shows. Each may be null.
+FIGURES = (
+    "srr",
+    "tps",
+    "tokens_per_forward",
+    "answer_tps",
+    "average_tokens",
+    "tflops",
+    "seconds",
+    "positions_per_step",
+)
 
 
 @dataclass(frozen=True)
 class Setup:
-    """Runs stand in one table only if all of this is equal."""
+    """Runs stand in one section of a report only if all of this is equal."""
 
     model: str
-    model_digest: str
+    content: str  # the digests of the weights, the tokenizer and the adapter
     precision: str
+    altered: bool  # whether the model was quantised or given an adapter
     protocol: str
     hardware: str
     batch_size: int
 
 
 @dataclass(frozen=True)
-class Questions:
-    """And in one column, or one paired test, only if all of this is."""
+class QuestionSet:
+    """Runs are compared with each other only if all of this is equal too."""
 
     task: str
     count: int
     shots: int
     chat: bool
-    data_digest: str
-    prompt_digest: str
+    data: str
+    prompt: str
+    grader: str
+    grader_code: str
     grader_timeout: str
 
 
 @dataclass(eq=False)
-class Result:
+class StoredRun:
     folder: str
     summary: dict[str, Any]
+    config: dict[str, Any]  # the stored one, with what its release did not know filled in
     setup: Setup
-    questions: Questions
-    lengths: tuple[int, int]
+    questions: QuestionSet
+    lengths: tuple[int, int]  # gen_length and block_length
     policy: str
-    options: dict[str, Any]  # those of PLAIN that differ from it
-    accuracy: float
+    options: dict[str, str]  # the decoding options that are not at their default, without the seed
+    seed: int
     interval: tuple[float, float]
-    speeds: dict[str, float | None]
-    errors: int
-    verdicts: dict[int, bool] | None = None  # None if samples.jsonl is not whole
+    figures: dict[str, float | None]  # FIGURES, `accuracy`, `errors` and `cut_off`
+    verdicts: list[bool] | None = None  # in the order of the questions; None if samples.jsonl is not whole
     ablations: Sequence[str] = ()  # "" stands for the main tables
-    repeated: bool = False  # another folder holds a run with the same settings
-
-    @property
-    def family(self) -> str:
-        """The method without its policy's parameters: one curve of accuracy against speed."""
-        return self._named(policies.split(self.policy)[0])
-
-    @property
-    def method(self) -> str:
-        return self._named(self.policy) + (f" ({self.folder})" if self.repeated else "")
-
-    def _named(self, policy: str) -> str:
-        return " ".join([policy, *(f"{key}={value}" for key, value in self.options.items())])
 
 
-def collect(roots: Sequence[str]) -> tuple[list[Result], list[tuple[str, str]]]:
-    """The whole runs, and for each of the others its folder and what is wrong."""
+def collect(roots: Sequence[str]) -> tuple[list[StoredRun], list[tuple[str, str]]]:
+    """The finished runs, and for each folder that is not whole, what is wrong with it."""
     problems: list[tuple[str, str]] = []
     planned: dict[Path, dict[str, Any]] = {}
     folders: dict[Path, Path] = {}
@@ -83,39 +82,40 @@ def collect(roots: Sequence[str]) -> tuple[list[Result], list[tuple[str, str]]]:
         found = []
         for path in sorted(root.rglob(INDEX)):
             try:
-                runs = read_index(path)
+                entries = read_index(path)
             except (ValueError, OSError) as error:
                 problems.append((str(path.parent), str(error)))
                 continue
-            found += [path.parent / name for name in runs]
-            planned |= {(path.parent / name).resolve(): run for name, run in runs.items()}
+            found += [path.parent / name for name in entries]
+            planned |= {(path.parent / name).resolve(): entry for name, entry in entries.items()}
         found += sorted({path.parent for name in (RUN, SUMMARY, SAMPLES) for path in root.rglob(name)})
         if not found:
-            raise ValueError(f"{root} holds no results of dlmfast eval or sweep")
+            raise ValueError(problems[-1][1] if problems else f"{root} holds no results of dlmfast eval or sweep")
         for folder in found:
             folders.setdefault(folder.resolve(), folder)
 
-    results = []
+    runs = []
     for place, folder in folders.items():
-        plan = planned.get(place, {})
+        entry = planned.get(place, {})
         try:
-            result = _read(folder, plan.get("error"))
+            run = _read(folder, entry.get("error"))
         except (ValueError, OSError) as error:
             problems.append((str(folder), str(error)))
             continue
-        result.ablations = sorted({name for names in plan["ablations"].values() for name in names}) if plan else [""]
-        results.append(result)
-        if plan.get("error"):
-            problems.append((str(folder), f"an earlier result is shown, since the last sweep failed: {plan['error']}"))
+        run.ablations = sorted({name for names in entry["ablations"].values() for name in names}) if entry else [""]
+        runs.append(run)
+        if entry.get("error"):
+            problems.append((str(folder), f"its summary is shown, but the last sweep failed: {entry['error']}"))
         try:
-            result.verdicts = _verdicts(folder / SAMPLES, result)
+            _add_samples(run, folder / SAMPLES)
         except (ValueError, OSError) as error:
             problems.append((str(folder), f"its summary is shown, but it is in no paired test: {error}"))
-    _mark_repeats(results)
-    return results, problems
+    _join_models(runs)
+    _join_generated(runs)
+    return runs, problems
 
 
-def _read(folder: Path, failure: Any) -> Result:
+def _read(folder: Path, failure: Any) -> StoredRun:
     if not (folder / SUMMARY).exists():
         done = {sample["index"] for file in journals(folder) for _, _, sample in read_samples(file) if sample}
         total = read_stored(folder / RUN)["config"].get("questions") if (folder / RUN).exists() else "its"
@@ -123,75 +123,90 @@ def _read(folder: Path, failure: Any) -> Result:
         raise ValueError(f"failed: {failure}" + (f" ({progress})" if done else "") if failure else progress)
     summary = read_stored(folder / SUMMARY)
     try:
-        return _result(folder, summary)
+        return _from_summary(folder, summary)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ValueError(f"{folder / SUMMARY} is damaged: a field is missing or wrong ({error})") from None
 
 
-def _result(folder: Path, summary: dict[str, Any]) -> Result:
-    config, model, hardware = summary["config"], summary["model"], summary["hardware"]
-    # A run on several kinds of device is a kind of its own.
+def _from_summary(folder: Path, summary: dict[str, Any]) -> StoredRun:
+    config, model, hardware = configs.filled(summary["config"]), summary["model"], summary["hardware"]
     devices = " + ".join(hardware["devices"]) + "".join(f", {name} back end" for name in hardware["backends"])
-    devices += ", no CUDA graphs" if config["graphs"] is False else ""
-    options = {key: config[key] for key, plain in PLAIN.items() if config[key] != plain}
-    if config["strategy_parameters"]:
-        options["strategy"] += ":" + ",".join(f"{key}={value}" for key, value in config["strategy_parameters"].items())
     policies.split(summary["policy"])
-    low, high = map(_number, summary["accuracy_interval"])
-    speeds = ("srr", "tps", "tokens_per_forward", "answer_tps", "average_tokens", "tflops", "seconds")
+    low, high = map(_figure, summary["accuracy_interval"])
+    figures: dict[str, float | None] = {"accuracy": _figure(summary["accuracy"])}
+    figures |= {name: None if summary[name] is None else _figure(summary[name]) for name in FIGURES}
     setup = Setup(
-        model=str(model["name"]),
-        model_digest=str(config["model_digest"]),
-        precision=str(model["precision"]),
+        model=str(model["name"]) + (f" + {Path(model['adapter']).name}" if model.get("adapter") else ""),
+        content=" ".join(filter(None, map(config.get, ("model_digest", "tokenizer_digest", "adapter_digest")))),
+        precision=str(model["precision"]) + (f" with {config['quantize']} weights" if config["quantize"] else ""),
+        altered=bool(config["quantize"] or config["adapter_digest"]),
         protocol=str(summary["protocol"]),
-        hardware=devices,
+        hardware=devices + (", no CUDA graphs" if config["graphs"] is False else ""),
         batch_size=int(config["batch_size"]),
     )
-    counts = (int(summary["questions"]), int(config["shots"]), bool(model["chat_template"]))
-    digests = (str(config[key]) for key in ("data_digest", "prompt_digest", "grader_timeout"))
-    return Result(
+    counts = int(_figure(summary["questions"])), int(config["shots"]), bool(model["chat_template"])
+    names = ("data_digest", "prompt_digest", "grader", "grader_digest", "grader_timeout")
+    return StoredRun(
         folder=str(folder),
         summary=summary,
+        config=config,
         setup=setup,
-        questions=Questions(str(summary["task"]), *counts, *digests),
+        questions=QuestionSet(str(summary["task"]), *counts, *(str(config[name]) for name in names)),
         lengths=(int(config["gen_length"]), int(config["block_length"])),
         policy=summary["policy"],
-        options=options,
-        accuracy=_number(summary["accuracy"]),
+        options=configs.method_options(config),
+        seed=int(config["seed"]),
         interval=(low, high),
-        speeds={name: None if summary[name] is None else _number(summary[name]) for name in speeds},
-        errors=int(summary["errors"]),
+        figures=figures | {"errors": int(_figure(summary["errors"])), "cut_off": None},
     )
 
 
-def _number(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value) or value < 0:
+def _figure(value: Any) -> float:
+    if not is_figure(value):
         raise ValueError(f"{value!r} is not a figure")
     return float(value)
 
 
-def _verdicts(file: Path, result: Result) -> dict[int, bool]:
+def _add_samples(run: StoredRun, file: Path) -> None:
     if not file.exists():
         raise ValueError(f"{SAMPLES} is missing")
-    verdicts = {}
+    verdicts, totals = {}, Totals()
     for line, _, sample in read_samples(file):
         if sample is None:
             raise ValueError(f"line {line} of {SAMPLES} is damaged")
         verdicts[sample["index"]] = sample["correct"]
-    if len(verdicts) != result.questions.count:
-        raise ValueError(f"{SAMPLES} has {len(verdicts)} of {result.questions.count} questions")
-    if sum(verdicts.values()) != result.summary.get("correct"):
+        totals.add(sample)
+    if len(verdicts) != run.questions.count or not verdicts:
+        raise ValueError(f"{SAMPLES} has {len(verdicts)} of {run.questions.count} questions")
+    if sum(verdicts.values()) != run.summary.get("correct"):
         raise ValueError(f"{SAMPLES} and {SUMMARY} disagree on how many answers are correct")
-    return verdicts
+    # By rank, since the same questions have other row numbers in a file that holds further splits.
+    run.verdicts = [verdicts[index] for index in sorted(verdicts)]
+    run.figures["cut_off"] = totals.sums["cut_off"]
 
 
-def _mark_repeats(results: Sequence[Result]) -> None:
-    # One checkpoint may have been named by two paths.
+def _join_models(runs: Sequence[StoredRun]) -> None:
+    """Gives all runs of one model the same name and content, whatever path or release they came from."""
+    contents: dict[str, set[str]] = {}
+    for run in runs:
+        if run.setup.content:
+            contents.setdefault(str(run.config["sampled_digest"]), set()).add(run.setup.content)
     names: dict[str, str] = {}
-    first: dict[Any, Result] = {}
-    for result in results:
-        name = names.setdefault(result.setup.model_digest, result.setup.model)
-        result.setup = replace(result.setup, model=name)
-        key = result.setup, result.questions, result.lengths, result.policy, json.dumps(result.options)
-        if (twin := first.setdefault(key, result)) is not result:
-            twin.repeated = result.repeated = True
+    for run in runs:
+        # An older run has only a sampled digest. It joins newer runs if that digest fits exactly one model.
+        fitting = contents.get(sampled := str(run.config["sampled_digest"]), set())
+        content = run.setup.content or (min(fitting) if len(fitting) == 1 else sampled)
+        run.setup = replace(run.setup, model=names.setdefault(content, run.setup.model), content=content)
+
+
+def _join_generated(runs: Sequence[StoredRun]) -> None:
+    """A seed also picks the generated puzzles and their shots, so runs of several seeds are made one question set."""
+    first: dict[tuple[QuestionSet, int], QuestionSet] = {}
+    for run in runs:
+        dataset = run.summary.get("dataset")
+        if isinstance(dataset, dict) and str(dataset.get("source")).startswith("generated with seed"):
+            joined = replace(run.questions, data="generated")
+            if run.questions.shots and not dataset.get("shots_file"):
+                joined = replace(joined, prompt=f"generated {dataset.get('system_file')}")
+            if first.setdefault((joined, run.seed), run.questions) == run.questions:
+                run.questions = joined

@@ -7,16 +7,22 @@ import dataclasses
 import gc
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..evaluation.folder import FORMAT_VERSION, SUMMARY, Folder, journals, read_stored
+from ..evaluation.config import dtype_name
+from ..evaluation.folder import FORMAT_VERSION, RUN, SUMMARY, Folder, journals, read_stored
+from ..evaluation.metrics import Totals
+from ..evaluation.questions import GENERATED
 from ..evaluation.run import Run
-from ..evaluation.source import Source
+from ..evaluation.settings import DEFAULTS, is_file
+from ..evaluation.source import DEFAULT_POLICY, Source
 from ..evaluation.tasks import TASKS
 from ..evaluation.workers import WorkerLost, Workers
+from ..utils.checks import describe_error
+from ..utils.files import open_binary
 from ..utils.text import printable
 from .grid import Entry
 
@@ -31,7 +37,7 @@ def labels(entries: Sequence[Entry]) -> list[str]:
         seen.setdefault((entry.settings.task, key), set()).add(entry.values.get(key))
     return [
         " ".join(
-            [entry.settings.task, entry.values.get("policy", "dico")]
+            [entry.settings.task, entry.values.get("policy", DEFAULT_POLICY)]
             + [
                 f"{key}={entry.values[key]}"
                 for key in keys
@@ -44,6 +50,63 @@ def labels(entries: Sequence[Entry]) -> list[str]:
 
 def state(folder: Path) -> str:
     return "finished" if (folder / SUMMARY).exists() else "started" if journals(folder) else "new"
+
+
+def check_files(entries: Sequence[Entry]) -> None:
+    """Refuses a sweep that names a file which cannot be read."""
+    named = ((key, getattr(entry.settings, key)) for entry in entries for key in DEFAULTS)
+    errors = []
+    for path in dict.fromkeys(value for key, value in named if is_file(key, value)):
+        try:
+            with open_binary(path):
+                pass
+        except OSError as error:
+            errors.append(str(error))
+    if errors:
+        raise OSError("; ".join(errors))
+
+
+def find_earlier(entries: Sequence[Entry], out: Path, file: str) -> dict[str, str]:
+    """For each run that has no folder in `out` yet, the folder of a run that it continues, if there is one.
+
+    That run has fewer questions, or stopped unfinished at another batch size, and neither this sweep nor another
+    sweep file than `file` still lists it. A run stored under another spelling of its dtype keeps its folder.
+    """
+    index = read_index(out / INDEX) if (out / INDEX).exists() else {}
+    free = {path.parent.name for path in out.glob(f"*/{RUN}")} - {entry.folder for entry in entries}
+    variants = set()
+    for name in free:
+        with contextlib.suppress(ValueError, OSError, LookupError, TypeError, OverflowError):  # a damaged run stays
+            config = read_stored(out / name / RUN)["config"]
+            variants.add((int(config["questions"]), int(config["batch_size"]), str(config["dtype"])))
+
+    earlier = {}
+    for entry in [entry for entry in entries if not (out / entry.folder).exists()]:
+        for name, batch_size, dtype in _earlier_names(entry, sorted(variants, reverse=True)):
+            if name in free and name == entry.folder_with({"dtype": dtype}):
+                entry.folder = name
+                break
+            others = index.get(name, {}).get("ablations", {}).keys() - {file}
+            if (
+                name in free
+                and not others
+                and (batch_size == entry.settings.batch_size or state(out / name) == "started")
+            ):
+                earlier[entry.folder] = name
+                break
+        free -= {entry.folder, earlier.get(entry.folder)}
+    return earlier
+
+
+def _earlier_names(entry: Entry, variants: Sequence[tuple[int, int, str]]) -> Iterator[tuple[str, int, str]]:
+    """The folders that this run would have had with each stored number of questions, batch size and dtype."""
+    settings = entry.settings
+    generated = TASKS[settings.task].generates and settings.data is None
+    for questions, batch_size, dtype in variants:
+        fits = questions <= (settings.limit or (GENERATED if generated else questions))
+        if fits and dtype_name(dtype) == entry.loading.dtype:
+            for limit in (settings.limit, questions, None):
+                yield entry.folder_with({"limit": limit, "batch_size": batch_size, "dtype": dtype}), batch_size, dtype
 
 
 def read_index(path: Path) -> dict[str, dict[str, Any]]:
@@ -70,7 +133,7 @@ class Sweep:
     run_code: bool
     sandbox: bool
     before_loading: Callable[[], object]
-    finished: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # label and summary
+    finished: list[tuple[str, Totals]] = field(default_factory=list)  # label and figures
     failed: list[tuple[str, str]] = field(default_factory=list)  # label and cause
 
     def execute(self) -> None:
@@ -79,9 +142,10 @@ class Sweep:
         runs = list(enumerate(zip(self.entries, labels(self.entries), strict=True), 1))
         with contextlib.ExitStack() as stack:
             self.folder = Folder(self.out, 0, stack)
-            self.workers.first(self._open)
-            for (model, dtype, revision), group in itertools.groupby(runs, lambda run: run[1][0].loading):
-                source = Source(model, device, dtype, revision)
+            for entry, folder in zip(self.entries, self.workers.first(self._open), strict=True):
+                entry.folder = folder
+            for (model, loading), group in itertools.groupby(runs, lambda run: (run[1][0].model, run[1][0].loading)):
+                source = Source(model, dataclasses.replace(loading, device=device))
                 source.before_loading = self.before_loading
                 for number, (entry, label) in group:
                     self._say(f"[{number}/{len(runs)}] {label}")
@@ -95,14 +159,17 @@ class Sweep:
         out, cause = self.folder.path / entry.folder, None
         try:
             run = Run(settings, source, out, self.workers, progress=True, config_path=self.config_path)
-            self.finished.append((label, run.execute()))
+            run.execute()
+            if (cause := run.failure) is None:
+                self.finished.append((label, run.totals))
             if not run.asked:
                 self._say("finished already")
         except WorkerLost:
             raise
         except Exception as error:  # a user's policy may raise anything, and the other runs are still worth having
-            kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
-            self.failed.append((label, cause := kind + " ".join(str(error).split())))
+            cause = describe_error(error) or " ".join(f"{type(error).__name__}: {error}".split())
+        if cause is not None:
+            self.failed.append((label, cause))
             self._say(f"failed: {cause}")
         self.workers.first(lambda: self._record(entry, cause))
 
@@ -111,7 +178,8 @@ class Sweep:
         for task, grading in dict.fromkeys((entry.settings.task, entry.settings.grading) for entry in self.entries):
             TASKS[task](dataclasses.replace(grading, run_code=self.run_code, sandbox=self.sandbox)).close()
 
-    def _open(self) -> None:
+    def _open(self) -> list[str]:
+        """Takes the folder, and writes the index. Returns each run's folder."""
         self.folder.hold()
         path = self.folder.path / INDEX
         file, before = Path(self.config_path).name, {}
@@ -119,7 +187,9 @@ class Sweep:
             before = read_index(path) if path.exists() else {}
         except ValueError as error:
             raise ValueError(f"{error}. It holds no results: move it away, and the sweep writes a new one") from None
-        # Several files may share a folder. Only what this one alone planned earlier, and never began, is forgotten.
+        for name, earlier in find_earlier(self.entries, self.folder.path, file).items():
+            (self.folder.path / earlier).rename(self.folder.path / name)
+        # Several sweep files may share a folder. A run is dropped only if no other file has it and it has no samples.
         self.index = {
             name: run
             for name, run in before.items()
@@ -129,6 +199,7 @@ class Sweep:
             ablations = before.get(entry.folder, {}).get("ablations", {}) | {file: sorted(entry.ablations)}
             self.index[entry.folder] = {"label": label, "ablations": ablations, "error": None}
         self._write()
+        return [entry.folder for entry in self.entries]
 
     def _record(self, entry: Entry, cause: str | None) -> None:
         if cause is not None:

@@ -11,6 +11,7 @@ from dlmfast.loading.tokenizer import load_tokenizer
 
 CHECKPOINTS = Path(__file__).parents[1] / "data" / "checkpoints"
 LLADA, DREAM = str(CHECKPOINTS / "llada-tiny"), str(CHECKPOINTS / "dream-tiny")
+SDAR = str(CHECKPOINTS.parent / "families" / "sdar-tiny")
 
 ROWS = {
     "gsm8k": [

@@ -125,10 +125,10 @@ def test_errors_are_recorded_and_counted(tmp_path):
     assert summary["error_kinds"] == {"timeout": 1, "too_long": 1}
 
 
-def test_a_run_in_which_no_prompt_fits_still_ends_well(capsys, tmp_path):
+def test_a_run_in_which_no_prompt_fits_is_stored_and_fails(capsys, tmp_path):
     flags = ["--task", "sudoku", "--limit", 2, "--model", LLADA, "--gen-length", 5000, "--out", tmp_path]
     result = cli(capsys, "eval", *flags)
-    assert result.status == 0 and "2 too_long" in result.err
+    assert result.status == 1 and "2 too_long" in result.err and "every sample failed" in result.err
     assert json.loads((tmp_path / "summary.json").read_text())["srr"] is None
 
 

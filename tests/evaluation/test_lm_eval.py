@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from evaluation_support import DREAM, LLADA, ROWS, read_rows, write_rows
+from evaluation_support import DREAM, LLADA, ROWS, SDAR, read_rows, write_rows
 
 import dlmfast
 from dlmfast.experiments.harness import DiffusionLM
@@ -70,6 +70,33 @@ def test_generate_until_is_decode_cut_at_the_stop():
     assert (lm.get_model_info()["srr"], lm.get_model_info()["policy"]) == (pytest.approx(result.srr), policy)
     sampled = requests(*[(prompts[1], {"do_sample": True, "temperature": 2.0})] * 3)
     assert len(set(lm.generate_until(sampled))) == 3 and lm.generate_until(sampled) == lm.generate_until(sampled)
+
+
+def test_arguments_as_lm_eval_passes_them():
+    arguments = f"pretrained={LLADA},gen_length=4,trust_remote_code=True,quantize=int8,cache=none,lookahead=0,eos_id=7"
+    lm = DiffusionLM.create_from_arg_string(f"{arguments},banned_ids={' '.join(map(str, range(20, 400)))}")
+    context = lm.tokenizer("Once")["input_ids"]
+    tokens = dlmfast.decode(lm.model, context, 4, eos_id=7, banned_ids=range(20, 400)).tokens[0].tolist()
+    assert lm.generate_until(requests(("Once", {}))) == [text.to_text(lm.tokenizer, text.before_end(tokens, [7]))]
+    assert lm.get_model_info()["quantize"] == lm.model.quantize == "int8"
+    assert DiffusionLM("bundled").name == "bundled"
+
+
+def test_a_block_causal_family_keeps_its_defaults():
+    lm = DiffusionLM(SDAR, gen_length=8, mc_num=2)
+    tokens = dlmfast.decode(lm.model, lm.tokenizer("Once")["input_ids"], 8).tokens[0].tolist()
+    assert lm.generate_until(requests(("Once", {}))) == [
+        text.to_text(lm.tokenizer, text.before_end(tokens, lm.end_ids))
+    ]
+    assert lm.policy == "threshold" and lm.loglikelihood(requests(("Once", " upon")))[0][0] < 0
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_bad_logits_are_an_error_and_not_a_score(value):
+    lm = DiffusionLM(LLADA, device="cpu")
+    lm.model.final_norm.data[0] = value
+    with pytest.raises(ValueError, match="logits at token 0 of a continuation"):
+        lm.loglikelihood(requests(("Once", "7")))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def plan(tmp_path):
 
         def plan(task, rows=None, model="org/Model-Instruct", **settings):
             data = write_rows(tmp_path / "data.jsonl", rows or ROWS[task])
-            return Plan(Settings(task, data, run_code=True, sandbox=False, **settings), Source(model), stack)
+            return Plan(Settings(task=task, data=data, run_code=True, sandbox=False, **settings), Source(model), stack)
 
         yield plan
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import hypothesis
 import hypothesis.strategies as st
+import numpy as np
 import pytest
 import scipy.stats
 from evaluation_support import cli, read_rows, refusal, write_rows
@@ -54,6 +55,10 @@ def test_results_of_format_1_open(capsys, tmp_path):
     figures = [(row["policy"], float(row["srr"]), row["questions"]) for row in spreadsheet(tmp_path)]
     assert figures == [("topk", 1, "3"), ("topk:k=10", 10, "3")]
     assert (tmp_path / "plot-1.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "plot-1.pdf").read_bytes().startswith(b"%PDF") and "<svg" in (
+        tmp_path / "plot-1.svg"
+    ).read_text()
+    assert "{plot-1.pdf}" in (tmp_path / "report.tex").read_text()
     assert "(plot-1.png)" in (tmp_path / "report.md").read_text()
     assert 'src="data:image/png' in (tmp_path / "report.html").read_text()
     samples = next(STORED.glob("*/samples.jsonl"))
@@ -90,6 +95,64 @@ def test_a_repeated_run_gets_a_row_of_its_own(store, capsys, tmp_path):
     folders = [store(name, "topk", [1, 0]) for name in "ab"]
     names = {row[0] for row in rows(cli(capsys, "report", *folders, folders[0]).out.replace("\\", ""))}
     assert {f"topk ({folder})" for folder in folders} <= names
+
+
+def table_with(markdown, heading):
+    """The first table that has this heading, as a dict of rows by their first cell."""
+    header, _, *body = next(found for part in markdown.split("\n\n") if (found := rows(part)) and heading in found[0])
+    return {row[0]: dict(zip(header, row, strict=True)) for row in body}
+
+
+def test_speed_up_and_the_paired_difference(store, capsys, tmp_path):
+    store("a", "topk", [1] * 20 + [0] * 20, answer_tps=100, tokens_per_forward=0.5)
+    store("b", "threshold:threshold=0.7", [0] * 3 + [1] * 23 + [0] * 14, answer_tps=250, tokens_per_forward=2)
+    report = cli(capsys, "report", tmp_path).out
+    assert rows(report)[0][1:] == ["sudoku (n=40) accuracy", "tokens/pass", "tokens/s"]
+    row = table_with(report, "speed-up")["threshold 0.7"]
+    # Agresti and Min's interval for 6 won and 3 lost of 40: (3 ± 1.96 sqrt(10 - 9 / 42)) / 42.
+    assert [row[key] for key in ("speed-up", "per pass", "difference", "95% CI")] == [
+        "2.50x",
+        "4.00x",
+        "+7.5",
+        "-7.5 to +21.7",
+    ]
+    assert [(row["speed_up"], row["accuracy_difference"]) for row in spreadsheet(tmp_path / "report")] == [
+        ("1.0", ""),
+        ("2.5", "7.5"),
+    ]
+
+
+@pytest.mark.parametrize("generated", [False, True])
+def test_seeds_give_a_mean_and_a_spread(generated, store, capsys, tmp_path):
+    for seed, right in enumerate((4, 6, 8)):
+        config = {"seed": seed, "data_digest": f"set {seed}" if generated else "one set"}
+        dataset = {"source": f"generated with seed {seed}" if generated else "rows.csv"}
+        store(f"dico{seed}", "dico", [1] * right + [0] * (10 - right), config, dataset=dataset, answer_tps=10 * right)
+        if generated or not seed:
+            store(f"topk{seed}", "topk", [1] * 4 + [0] * 6, config, dataset=dataset)
+    report = cli(capsys, "report", tmp_path).out
+    figures, compared = table_with(report, "seeds")["dico"], table_with(report, "difference")["dico"]
+    assert (figures["accuracy"], figures["tokens/s"], figures["seeds"]) == ("60.0 ± 20.0", "60.0 ± 20.0", "3")
+    # A question that three seeds answered is one question, and not three.
+    assert (compared["difference"], compared["won"]) == ("+20.0", "6" if generated else "4")
+    assert r"60.0 $\pm$ 20.0" in (tmp_path / "report" / "report.tex").read_text(encoding="ascii")
+
+
+def test_the_paired_interval_covers_the_truth():
+    rng = np.random.default_rng(0)
+    draws = rng.choice([1, -1, 0], (2000, 60), p=[0.12, 0.04, 0.84]).tolist()
+    covered = [low <= 8 <= high for low, high in (analysis.paired(each).interval for each in draws)]
+    assert 0.93 < np.mean(covered) < 0.98
+    # Many small losses and a few whole wins cancel, although the losses far outnumber the wins.
+    assert analysis.paired([-0.1] * 50 + [1] * 5).p == pytest.approx(1)
+
+
+def test_the_papers_srr_has_a_column_of_its_own(store, capsys, tmp_path):
+    paper = {"task": "gsm8k", "protocol": "paper", "model": {"name": "GSAI-ML/LLaDA-8B-Instruct"}}
+    store("a", "dico", [1], {"gen_length": 256, "block_length": 128, "shots": 4}, srr=5, positions_per_step=4, **paper)
+    report = cli(capsys, "report", tmp_path).out
+    assert [row["positions/step"] for row in table_with(report, "positions/step").values()] == ["4.00", "3.74"]
+    assert [row["SRR (padded)"] for row in table_with(report, "SRR (padded)").values()] == ["5.00"]
 
 
 def test_a_policys_variants_make_an_ablation(store, capsys, tmp_path):

@@ -91,7 +91,7 @@ def test_damage_is_repaired(out, finished, capsys, damage):
     ("flags", "message"),
     [
         (["--policy", "topk"], "policy is 'dico' there and 'topk' here"),
-        (["--limit", "13"], "questions is 12 there and 13 here"),
+        (["--limit", "11"], "questions is 12 there and 11 here"),
         (["--seed", "1"], "data content"),
         (["--model", LLADA.replace("llada", "dream")], "model content"),
     ],

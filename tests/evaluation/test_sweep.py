@@ -4,11 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from evaluation_support import DREAM, LLADA, ROWS, cli, outcomes, refusal, write_rows
+from evaluation_support import DREAM, LLADA, ROWS, SDAR, cli, outcomes, refusal, write_rows
 
 from dlmfast.evaluation.settings import policy_name
 from dlmfast.experiments.analysis import published
 from dlmfast.experiments.grid import Overrides, read_grid
+from dlmfast.experiments.sweep import labels
 from dlmfast.loading import api as loading
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -93,6 +94,55 @@ def test_the_most_specific_setting_wins(tmp_path):
     assert runs == {("sudoku", 1, 7), ("sudoku", 2, 7), ("countdown", 3, 6), ("countdown", 4, 6)} and len(entries) == 4
 
 
+def test_every_option_is_a_key(tmp_path):
+    (tmp_path / "tuned").mkdir()
+    grid = """
+    task: sudoku
+    temperature: 1e-3
+    banned_ids: [[], [3, 2]]
+    eos_id: [4, 5]
+    stop_at_eos: false
+    lookahead: 2
+    quantize: [none, int8]
+    adapter: tuned
+    """
+    entries = read_grid(write(tmp_path / "grid.yaml", grid), Overrides())
+    assert {(entry.settings.banned_ids, entry.loading.quantize) for entry in entries} == {
+        (ids, quantize) for ids in ((), (2, 3)) for quantize in (None, "int8")
+    }
+    settings = entries[0].settings
+    assert (settings.temperature, settings.eos_id, settings.stop_at_eos, settings.lookahead) == (
+        0.001,
+        (4, 5),
+        False,
+        2,
+    )
+    assert len(entries) == 4 and entries[0].loading.adapter == str(tmp_path / "tuned")
+
+
+def test_a_familys_defaults_name_its_runs(tmp_path):
+    grid = 'task = "countdown"\n[[grid]]\n[[grid]]\npolicy = "dico"\n[[grid]]\ncache = "none"'
+    path = write(tmp_path / "grid.toml", grid)
+    assert labels(read_grid(path, Overrides({"model": LLADA}))) == ["countdown dico"]
+    assert labels(read_grid(path, Overrides({"model": SDAR}))) == [
+        "countdown threshold",
+        "countdown dico",
+        "countdown threshold cache=none",
+    ]
+
+
+def test_a_dry_run_names_the_missing_files(capsys, tmp_path):
+    grid = write(tmp_path / "grid.toml", 'task = "qa"\ndata = "rows.csv"\nsystem_file = "system.txt"')
+    error = refusal(capsys, "sweep", grid, "--dry-run")
+    assert f"{tmp_path}/rows.csv cannot be read" in error and f"{tmp_path}/system.txt cannot be read" in error
+
+
+def test_a_run_whose_every_sample_failed_is_a_failed_run(capsys, tmp_path):
+    grid = write(tmp_path / "grid.toml", f'task = "sudoku"\nlimit = 1\ngen_length = 5000\nmodel = {json.dumps(LLADA)}')
+    result = cli(capsys, "sweep", grid, "--out", tmp_path / "out")
+    assert result.status == 1 and "every sample failed (too_long)" in result.err
+
+
 def test_a_file_from_windows_names_the_same_runs(tmp_path):
     (tmp_path / "windows.toml").write_bytes(GRID.replace("\n", "\r\n").encode("utf-16"))
     paths = write(tmp_path / "grid.toml", GRID), str(tmp_path / "windows.toml")
@@ -132,6 +182,10 @@ MISTAKES = [
     ("a.yaml", "task: [sudoku", "not valid YAML"),
     ("a.yaml", "- sudoku", "must hold keys"),
     ("a.yaml", "task: sudoku\npolicy:", "policy must be"),
+    ("a.toml", TASK + 'stop_at_eos = "false"', "stop_at_eos must be true or false"),
+    ("a.toml", TASK + "gen_length = 1000000000", "gen_length must be at most"),
+    ("a.toml", TASK + 'banned_ids = ["x"]', "banned_ids must be an integer"),
+    ("a.toml", TASK + "seed = " + "[" * 2000, "nested deeper"),
     ("a.ini", TASK, "must end in .toml"),
 ]
 
@@ -146,6 +200,7 @@ def test_mistakes_in_the_flags(capsys):
     command = "sweep", CONFIGS / "dico-main.toml", "--dry-run"
     assert "did you mean 'limit'" in refusal(capsys, *command, "--set", "gsm8k.limt=3")
     assert "unknown model to replace 'LLaDA'" in refusal(capsys, *command, "--model", "LLaDA=here")
+    assert "--set seed is nested deeper" in refusal(capsys, *command, "--set", "seed=" + "[" * 2000)
     assert "--out" in refusal(capsys, *command[:2])
 
 
