@@ -1,5 +1,6 @@
-"""What a constraint adds to a step, beside `score`, and how long it takes to build. It needs the constraints extra."""
+"""What a constraint adds to a step beside `score`, and what it does for answers. It needs the constraints extra."""
 
+import itertools
 import random
 import string
 import time
@@ -9,10 +10,12 @@ import pytest
 import torch
 
 import dlmfast
-from dlmfast import backends
+from dlmfast import backends, bundled
 from dlmfast.bench.comparison import Comparison
+from dlmfast.evaluation.tasks.sudoku import grids, solves
 from dlmfast.scoring.buffers import SamplerInput
 from dlmfast.scoring.scores import BlockScores
+from dlmfast.utils.text import encode
 
 pytest.importorskip("outlines_core")
 
@@ -80,7 +83,7 @@ def test_step(run_comparison, device, tokens, built, dtype):
         "dlmfast": lambda: bound.apply(*step),
         "score": lambda: dlmfast.score(logits, mask_id=mask),
         "read by class": lambda: backend.score_classes(logits, rows, bound.classes, 1.0),
-        "sampled": lambda: bound.apply(*step, temperature=1.0, uniform=uniform),
+        "sampled": lambda: bound.apply(*step, temperature=0.7, uniform=uniform),
     }
     facts = {
         "case": case,
@@ -91,3 +94,29 @@ def test_step(run_comparison, device, tokens, built, dtype):
         "build_seconds": build_seconds,
     }
     run_comparison(Comparison("constraint", facts, variants, device, rounds=30))
+
+
+@pytest.mark.parametrize("policy", ["threshold:threshold=0.3", "factor", "threshold"])
+def test_sudoku(keep, device, tiny, policy):
+    """The bundled model on random puzzles of eight clues. Neither constraint knows a puzzle's clues."""
+    model, tokenizer = dlmfast.load("bundled", device=device)
+    generator, puzzles = random.Random(0), []
+    for grid in generator.choices(grids(), k=4 if tiny else 500):
+        clues = generator.sample(range(16), 8)
+        puzzles.append("".join(digit if cell in clues else "0" for cell, digit in enumerate(grid)))
+    prompts = [encode(tokenizer, bundled.sudoku_prompt(puzzle)) for puzzle in puzzles]
+    row = "|".join(map("".join, itertools.permutations("1234")))
+    constraints = {
+        "none": None,
+        "rows": dlmfast.Constraint(tokenizer, regex=rf"({row})(\n({row})){{3}}"),
+        "grids": dlmfast.Constraint(tokenizer, choices=list(map(bundled.as_rows, grids()))),
+    }
+    for name, constraint in constraints.items():
+        options = {"policy": policy, "constraint": constraint, "batch_size": 32}
+        result = dlmfast.decode(model, prompts, bundled.SUDOKU_LENGTH, **options)
+        answers = [text.replace("\n", "") for text in tokenizer.batch_decode(result.tokens, skip_special_tokens=True)]
+        solved = float(np.mean(list(map(solves, answers, puzzles))))
+        passes = float(result.order.amax(1).float().mean()) + 1
+        print(f"\n{policy}, constraint {name}: {solved:.1%} solved, {passes:.2f} passes a puzzle")
+        facts = {"case": name, "policy": policy, "solved": solved, "passes": passes}
+        keep({"group": "constrained sudoku", "device": device.type, **facts})

@@ -219,4 +219,17 @@ TARGETS = [
         ">=",
         2,
     ),
+    *(
+        Target(
+            f"{name} step's added work under a ten-field schema, over 3x `score`'s time plus 1 ms",
+            facts,
+            lambda seconds: seconds["dlmfast"] / (3 * seconds["score"] + 1e-3),
+            "<=",
+            1,
+        )
+        for name, facts in (
+            ("A CPU", cpu("constraint", "ten fields", dtype="float32")),
+            ("H100: a", gpu("constraint", "ten fields", dtype="bfloat16")),
+        )
+    ),
 ]

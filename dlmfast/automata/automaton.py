@@ -36,6 +36,12 @@ class TokenAutomaton:
         return distance
 
 
+def too_large(kind: str, cause: str) -> ValueError:
+    """`kind` is the argument of `Constraint` that was given."""
+    advice = "lower or remove maxLength, maxItems and counted repeats"
+    return ValueError(f"the {kind} needs an automaton with too many states: {cause}; {advice}")
+
+
 def sort_edges(edges: np.ndarray) -> np.ndarray:
     """Sorts by source. The sort is stable, so edges that came in order of class stay so."""
     return np.ascontiguousarray(edges[:, np.argsort(edges[0], kind="stable")], np.int32)

@@ -6,6 +6,7 @@ import contextlib
 import json
 import pickle
 import resource
+import signal
 import sys
 
 import numpy as np
@@ -13,7 +14,7 @@ import outlines_core
 
 from ..utils import limits
 from . import regex
-from .automaton import UNREACHABLE, TokenAutomaton, from_bytes
+from .automaton import UNREACHABLE, TokenAutomaton, from_bytes, too_large
 from .vocabulary import Vocabulary
 
 # The tokens that outlines-core is given: each byte, the end token that it asks for, and "##".
@@ -30,6 +31,9 @@ def main() -> None:
     for which, cap in caps.items():
         with contextlib.suppress(ValueError):  # the limit is lower already, or macOS does not offer it
             resource.setrlimit(which, (cap, resource.getrlimit(which)[1]))
+    # The signal that ends this process at its time limit may have been ignored or blocked by the parent.
+    signal.signal(signal.SIGXCPU, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGXCPU])
     kind, source, vocabulary = pickle.load(sys.stdin.buffer)
     reply: TokenAutomaton | str
     try:
@@ -101,7 +105,4 @@ def _skip_first_space(table: np.ndarray, final: np.ndarray) -> tuple[np.ndarray,
 
 def _check_size(kind: str, count: int, unit: str, limit: int) -> None:
     if count > limit:
-        raise ValueError(
-            f"the {kind} needs an automaton of {count:,} {unit}, above the limit of {limit:,}; "
-            "lower maxLength, maxItems or the counts of repeats"
-        )
+        raise too_large(kind, f"it has {count:,} {unit}, above the limit of {limit:,}")

@@ -15,8 +15,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..utils import limits
-from ..utils.files import check_nesting, parse_json
-from .automaton import TokenAutomaton
+from ..utils.files import check_nesting, parse_json, too_deep
+from .automaton import TokenAutomaton, too_large
 from .cache import CACHE
 from .vocabulary import Vocabulary, read_vocabulary
 
@@ -104,10 +104,13 @@ def _read_source(regex: Any, json_schema: Any, choices: Any) -> tuple[str, str]:
     value = {"regex": _read_regex, "json_schema": _read_schema, "choices": _read_choices}[kind](arguments[kind])
     try:
         source = json.dumps(value, allow_nan=False)
+    except RecursionError:
+        raise too_deep(f"the {kind}") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"the {kind} is not JSON: {error}") from error
     if len(source) > limits.MAX_TEXT_LENGTH:
         raise ValueError(f"the {kind} has {len(source):,} characters, above the limit of {limits.MAX_TEXT_LENGTH:,}")
+    check_nesting(value, f"the {kind}")
     return kind, source
 
 
@@ -124,7 +127,6 @@ def _read_schema(schema: Any) -> Any:
         schema = parse_json(schema, "the json_schema")
     if not isinstance(schema, Mapping | bool):
         raise ValueError(f"json_schema must be a dict, its JSON text or a pydantic model, not {type(schema).__name__}")
-    check_nesting(schema, "the json_schema")
     return schema
 
 
@@ -151,11 +153,10 @@ def _compile(kind: str, source: str, vocabulary: Vocabulary) -> TokenAutomaton:
         env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
     )
     errors = child.stderr.decode(errors="replace").strip()
-    too_large = f"the {kind} needs too many states: building its automaton passed the limit of"
     if child.returncode == -signal.SIGXCPU:
-        raise ValueError(f"{too_large} {limits.MAX_CONSTRAINT_SECONDS} s")
+        raise too_large(kind, f"building it passed the time limit of {limits.MAX_CONSTRAINT_SECONDS} s")
     if child.returncode and ("MemoryError" in errors or "memory allocation" in errors):
-        raise ValueError(f"{too_large} {limits.MAX_CONSTRAINT_MEMORY >> 20} MB of memory")
+        raise too_large(kind, f"building it passed the memory limit of {limits.MAX_CONSTRAINT_MEMORY >> 20} MB")
     if child.returncode:
         cause = errors.splitlines()[-1] if errors else f"status {child.returncode}"
         raise ValueError(f"the automaton of the {kind} could not be built: {cause:.200}")

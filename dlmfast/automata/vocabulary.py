@@ -49,7 +49,7 @@ def read_vocabulary(tokenizer: Any) -> Vocabulary:
         raise ValueError(
             f"tokenizer must be a transformers tokenizer or a list of tokens' bytes, not {type(tokenizer).__name__}"
         )
-    # Reading 150,000 tokens takes a third of a second, so it is repeated only if tokens were added since.
+    # Reading 150,000 tokens is slow, so it is repeated only if tokens were added since.
     special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
     special.update(tokenizer.all_special_ids)
     version = (len(tokenizer.added_tokens_decoder), special, tokenizer.eos_token_id)
