@@ -279,6 +279,11 @@ def test_a_template_in_its_own_file(base, encoding):
     assert dlmfast.load(base)[1].apply_chat_template(messages, tokenize=False) == "é\nx"
 
 
+def test_special_tokens_as_transformers_5_saves_them(base):
+    edit_json(base / "tokenizer_config.json", extra_special_tokens=["<|im_end|>"], tokenizer_class="TokenizersBackend")
+    assert "<|im_end|>" in dlmfast.load(base)[1].all_special_tokens
+
+
 def test_dreams_tokenizer_skips_a_spare_id(base):
     assert dlmfast.load(base)[1].decode([40, 507, 41]) == "IJ"
     (base / "tokenizer.json").unlink()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,41 +35,66 @@ def load_tokenizer(folder: Path) -> Any:
             f"{folder} has neither tokenizer.json, nor vocab.json with merges.txt; "
             "name a folder that has them with tokenizer= (--tokenizer)"
         )
-    # transformers gets clean copies, so that these files obey the same rules and limits as every other.
-    with tempfile.TemporaryDirectory() as copies:
-        for name, text in _clean_files(folder, version_4).items():
-            Path(copies, name).write_text(text, encoding="utf-8")
-        try:
-            # The answer is appended to the prompt, so a batch must be padded on the left.
-            tokenizer = kind.from_pretrained(copies, padding_side="left")
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise _unreadable(folder, error) from error
+    files = _read_files(folder)
+    settings = files.get("tokenizer_config.json", {})
+    # The answer is appended to the prompt, so a batch must be padded on the left.
+    options: dict[str, Any] = {"padding_side": "left"}
+    if version_4 and isinstance(extra := settings.get("extra_special_tokens"), list):
+        options |= {"additional_special_tokens": extra, "extra_special_tokens": {}}  # version 5 saved these files
+
+    # transformers 4 warns when the class's name is not the one in the files, which is what we intend.
+    logger = transformers.logging.get_logger("transformers.tokenization_utils_base")
+    logger.addFilter(_not_about_the_class)
+    try:
+        with _in_utf8(folder, files) as readable:
+            tokenizer = kind.from_pretrained(readable, **options)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise _unreadable(folder, error) from error
+    finally:
+        logger.removeFilter(_not_about_the_class)
     tokenizer.name_or_path = str(folder)
+    # transformers 4.46 does not read these two files. Later releases let a template's own file win.
+    if template := files.get("chat_template.jinja") or files.get("chat_template.json", {}).get("chat_template"):
+        tokenizer.chat_template = template
+    if not isinstance(tokenizer.chat_template, str | dict | None):
+        raise _unreadable(folder, ValueError("its chat_template is not a text"))
     _settle_template(tokenizer, folder)
     return tokenizer
 
 
-def _clean_files(folder: Path, version_4: bool) -> dict[str, str]:
+def _read_files(folder: Path) -> dict[str, Any]:
+    """Reading them first holds these files to the same rules and limits as every other."""
     files: dict[str, Any] = {}
     for path in present(folder, TOKENIZER_FILES):
         if not path.is_file():
             raise FileNotFoundError(f"{path} is not a file")
         try:
-            is_json = path.suffix == ".json"
-            files[path.name] = (read_object if is_json else read_text)(path, MAX_DOCUMENT_LENGTH)
+            files[path.name] = (read_object if path.suffix == ".json" else read_text)(path, MAX_DOCUMENT_LENGTH)
         except ValueError as error:
             raise _unreadable(folder, error) from None
-    settings = files.setdefault("tokenizer_config.json", {})
-    for key in ("tokenizer_class", "auto_map"):
-        settings.pop(key, None)
-    if version_4 and isinstance(settings.get("extra_special_tokens"), list):
-        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")  # as version 5 saves them
-    # transformers 4.46 does not know of these two files. Later releases let them override the settings.
-    templates = files.pop("chat_template.jinja", None), files.pop("chat_template.json", {}).get("chat_template")
-    settings["chat_template"] = templates[0] or templates[1] or settings.get("chat_template")
-    if not isinstance(settings["chat_template"], str | list | dict | None):
-        raise _unreadable(folder, ValueError("its chat_template is not a text"))
-    return {name: content if isinstance(content, str) else json.dumps(content) for name, content in files.items()}
+    return files
+
+
+@contextlib.contextmanager
+def _in_utf8(folder: Path, files: dict[str, Any]) -> Iterator[Path]:
+    """transformers reads plain UTF-8 only, so it gets copies if an editor has saved a file in another way."""
+
+    def is_plain(path: Path) -> bool:
+        with path.open("rb") as file:
+            start = file.read(4)
+        return json.detect_encoding(start) == "utf-8" and not start.startswith(b"\x1f\x8b")
+
+    if all(is_plain(path) for path in present(folder, [*files, "config.json"])):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copies:
+        for name, content in files.items():
+            Path(copies, name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
+        yield Path(copies)
+
+
+def _not_about_the_class(record: Any) -> bool:
+    return "tokenizer class you load" not in record.getMessage()
 
 
 def _unreadable(folder: Path, error: Exception) -> ValueError:
