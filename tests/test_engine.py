@@ -8,67 +8,21 @@ import random
 import numpy as np
 import pytest
 import torch
+from engine_support import MODELS_AND_CACHES, Doubter, TopFive, assert_same, finish, model_of, random_options
 from plain import OfficialDream
-from support import FAMILIES, Scripted, noise, peaked, random_prompts, tiny
+from support import Scripted, noise, peaked, random_prompts, tiny
 
 import dlmfast
 from dlmfast.engine.sampler import spawn_seed
-from dlmfast.policies import BUILT_IN
 from dlmfast.scoring.buffers import SamplerOutput
 
 MASK, END = 7, 6
 
 
-class Doubter:
-    """Commits the two best positions, and takes back an earlier commit on every other step."""
-
-    def select(self, scores, state):
-        best = scores.log_odds.argsort(descending=True, stable=True)[:2]
-        return dlmfast.Decision(best, state.committed.nonzero()[: state.steps % 2, 0])
-
-
-class TopFive:
-    needs = frozenset({"logits", "kl"})
-
-    def select(self, scores, state):
-        mass = scores.logits.softmax(-1).topk(5).values.sum(-1).cpu()
-        return (mass > 0.7) & (scores.kl < 0.5)
-
-
-def random_options(rng):
-    return {
-        "gen_length": rng.randint(1, 14),
-        "block_length": rng.randint(2, 9),
-        "sub_block_length": rng.choice([None, None, 3]),
-        "policy": rng.choice([*BUILT_IN, "topk:k=3", Doubter(), TopFive()]),
-        "temperature": rng.choice([0, 0, 0.7, 1.5]),
-        "top_k": rng.choice([None, 5]),
-        "top_p": rng.choice([None, 0.8]),
-        "cfg_scale": rng.choice([0, 0, 0.5]),
-        "banned_ids": rng.sample(range(490), rng.choice([0, 200])),
-        "eos_id": rng.choice([None, rng.sample(range(490), 40)]),
-        "stop_at_eos": rng.random() < 0.8,
-        "seed": rng.randrange(100),
-    }
-
-
-def finish(engine):
-    results = {}
-    while engine.busy:
-        results.update(engine.step())
-    return results
-
-
-def assert_same(actual, expected, fields=("tokens", "order", "steps", "forwards")):
-    for field in fields:
-        assert torch.equal(getattr(actual, field), getattr(expected, field)), field
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("cache", [None, "prefix", "dual"])
+@pytest.mark.parametrize(("name", "cache"), MODELS_AND_CACHES)
 @pytest.mark.parametrize("seed", range(2))
 def test_requests_that_come_and_go_each_equal_their_decode_alone(name, cache, seed):
-    rng, model = random.Random(f"{name} {cache} {seed}"), tiny(name)
+    rng, model = random.Random(f"{name} {cache} {seed}"), model_of(name)
     engine = dlmfast.Engine(model, batch_size=rng.randint(2, 5), cache=cache, graphs=bool(seed))
     asked, results, aborted = {}, {}, set()
     for _ in range(30):

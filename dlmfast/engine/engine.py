@@ -104,9 +104,8 @@ class Engine:
         return request.result()
 
     def abort_all(self) -> None:
-        for request in self._scheduler.clear():
-            self._runner.free(request._sequence, idle=True)
-            request._finish("abort")
+        for request in [*self._scheduler.running, *self._scheduler.waiting]:
+            self._finish(request, "abort")
 
     def step(self) -> list[tuple[Request, Result]]:
         """Makes one forward pass, and returns the requests that it finished.
@@ -124,6 +123,7 @@ class Engine:
                     self._lookahead.advance(request._sequence, own, [next(outputs) for _ in own])
                 except Exception as error:  # a user's policy may raise anything
                     self._finish(request, "error", error)
+        self._lookahead.end_pass()
         for request in scheduled:
             if request._sequence.done and request.finish_reason is None:
                 self._finish(request)

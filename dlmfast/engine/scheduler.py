@@ -13,27 +13,28 @@ class Scheduler:
     def __init__(self, batch_size: int) -> None:
         self.batch_size = batch_size
         self.running: list[Request] = []
-        self.waiting: list[tuple[float, int, Request]] = []  # a heap
+        self.waiting: set[Request] = set()
+        # A heap. An aborted request's entry stays until it is reached, or until such entries are the majority.
+        self._queue: list[tuple[float, int, Request]] = []
 
     def add(self, request: Request, priority: float) -> None:
-        heapq.heappush(self.waiting, (priority, request.id, request))
+        self.waiting.add(request)
+        heapq.heappush(self._queue, (priority, request.id, request))
 
     def schedule(self) -> list[Request]:
         while self.waiting and len(self.running) < self.batch_size:
-            self.running.append(heapq.heappop(self.waiting)[-1])
+            request = heapq.heappop(self._queue)[-1]
+            if request in self.waiting:
+                self.waiting.remove(request)
+                self.running.append(request)
         return list(self.running)
 
     def remove(self, request: Request) -> None:
-        if request in self.running:
+        if request in self.waiting:
+            self.waiting.remove(request)
+            if len(self._queue) > 2 * len(self.waiting):
+                self._queue = sorted(entry for entry in self._queue if entry[-1] in self.waiting)
+        elif request in self.running:
             self.running.remove(request)
-            return
-        others = [entry for entry in self.waiting if entry[-1] is not request]
-        if len(others) == len(self.waiting):
+        else:
             raise ValueError(f"request {request.id} belongs to another engine")
-        self.waiting = others
-        heapq.heapify(others)
-
-    def clear(self) -> list[Request]:
-        requests = self.running + [entry[-1] for entry in self.waiting]
-        self.running, self.waiting = [], []
-        return requests

@@ -119,7 +119,7 @@ class Sequence:
         scores = self._checked(output.scores)
         if self.constrain is not None:
             scores = self._checked(self._constrained(self.constrain, output))
-        choice, first = self._choose(scores, output), self.block.sub_start
+        choice, first = self.choose(scores, output.picked, output.logits), self.block.sub_start
         at = first + choice.picks
         self.tokens[at], self.order[at] = scores.token[choice.picks], self.commits
         self.values[:, at] = scores.values[:, choice.picks]
@@ -157,11 +157,14 @@ class Sequence:
             uniform=uniform,
         )
 
-    def _choose(self, scores: BlockScores, output: SequenceOutput) -> Choice:
+    def choose(
+        self, scores: BlockScores, picked: np.ndarray | None = None, logits: torch.Tensor | None = None
+    ) -> Choice:
+        """Asks the policy, whose state moves on, unless the kernels have `picked` for it."""
         if self.block.leading:
             return Choice(self.masked)
-        if output.picked is not None:
-            return Choice(np.flatnonzero(output.picked))
+        if picked is not None:
+            return Choice(np.flatnonzero(picked))
         decoded = slice(self.grid.start, self.grid.stop)
         return self.policy_state.step(
             scores,
@@ -170,7 +173,7 @@ class Sequence:
             self.steps,
             given=self.given[decoded],
             random=self.random,
-            logits=output.logits if self.policy.logits_blocks else None,
+            logits=logits if self.policy.logits_blocks else None,
         )
 
     def _move_on(self) -> None:
@@ -184,8 +187,9 @@ class Sequence:
             final = self.tokens[start : min(self.first_mask, self.answer.stop)].tolist()
             if not self.end_ids.isdisjoint(final):
                 rest[masks] = next(token for token in final if token in self.end_ids)
-                self.first_mask = self.grid.stop
-        self.done = self.first_mask == self.grid.stop
+                self.first_mask, finished_block = self.grid.stop, True
+        # A sub-block that holds nothing but surplus cannot change the answer.
+        self.done = finished_block and self.first_mask >= self.answer.stop
         if finished_block and not self.done:
             self.block = self.grid.block_at(self.first_mask)
         # The sub-block's masked positions, counted from its start.
