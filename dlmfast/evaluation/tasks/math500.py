@@ -114,7 +114,7 @@ def _lone_formula(text: str) -> str | None:
     text = text.strip().removesuffix(".").strip("* ")
     if delimited := re.fullmatch(r"(?s)(?:\$\$?|\\[(\[])(.*?)(?:\$\$?|\\[)\]])(?: [a-z ]+)?", text):
         text = delimited[1].strip()
-    bare = re.sub(r"\\text\{.*?\}|\\\\|\\\w+", "", text)
+    bare = re.sub(r"\\text\{[^{}]*\}|\\\\|\\\w+", "", text)
     return None if re.search(r"\n|(?<!\\)[$]|\\[(\[]|[A-Za-z]{2}:? | [A-Za-z]{3}", bare) else text or None
 
 
