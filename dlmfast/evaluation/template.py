@@ -23,7 +23,7 @@ class Template:
         if isinstance(template, str) and "{" in template:
             self.text = template
         elif os.path.exists(os.path.expanduser(template)):
-            self.text = read_text(template).removesuffix("\n")
+            self.text = read_text(template).rstrip()
         else:
             raise ValueError(f"the template {brief(str(template))} has no {{question}}, and is not a file's path")
         fields = [found for found in _FIELD.finditer(self.text) if found["name"]]

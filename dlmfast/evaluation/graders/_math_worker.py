@@ -22,6 +22,19 @@ def extract(text: str) -> str | None:
     return next((str(each) for each in reversed(_parse(text))), None)
 
 
+def formula(text: str) -> str | None:
+    """The LaTeX of the expression that math-verify would compare.
+
+    `extract` gives its first match, even when that did not parse and a later match is compared in its place.
+    """
+    import sympy
+
+    parsed = _parse(text)
+    if len(parsed) == 2 and _parse(f"\\boxed{{{parsed[1]}}}")[:1] != parsed[:1]:
+        return str(sympy.latex(parsed[0]))
+    return str(parsed[-1]) if parsed else None
+
+
 def verify(gold: str, text: str, places: int = 6) -> bool:
     import math_verify
 
@@ -52,7 +65,7 @@ def main() -> None:
     # With no handler the alarm ends the process, even inside C code, and even when the parent is gone.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     print("ready", file=replies, flush=True)
-    functions: dict[str, Any] = {"extract": extract, "verify": verify, "cancels": cancels}
+    functions: dict[str, Any] = {"extract": extract, "formula": formula, "verify": verify, "cancels": cancels}
     for line in sys.stdin:
         name, arguments, seconds = json.loads(line)
         signal.setitimer(signal.ITIMER_REAL, seconds)

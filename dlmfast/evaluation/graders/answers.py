@@ -11,7 +11,10 @@ _LEAD_IN = re.compile(r"(?i)^(?:[\s,:`\"'_]|(?:about|approximately|exactly|there
 # Digits, signs and LaTeX commands, up to the first word. A lone letter directly after a digit is a variable.
 _FORMULA = re.compile(r"(?:\d[eE][-+]?\d|(?<=\d)[iknxyz]\b|\\[A-Za-z]+|or(?= \d)|[^A-Za-z!])*")
 _EXPLANATION = re.compile(r"(?im)^\W{0,4}(?:explanation|reason(?:ing)?|check|note|verification)\b")
-_REASON = re.compile(r"(?i)\b(?:because|since)\b|(?<=[\w.]) \((?=[^()]*\)\W*$)")
+_REASON = re.compile(r"(?i)\b(?:because|since)\b")
+_REMARK = re.compile(r"(?<=[\w.]) +\([^()]*\)")
+# Inside a box: a factorial, arithmetic with a variable, a formula that was cut off, or two values.
+_NO_SINGLE_NUMBER = re.compile(r"\d!|\b[a-z] ?[-+*^] ?\d|\d ?[-+*^] ?[a-z]\b|[-+*/^] *$|\(\)|\d +(?:and|or|to) +-?\d")
 _RESULT = re.compile(r"(?i)\b(?:is|are|be|makes?|gives?|gets?|equals?|leaves?|earns?|costs?|so|total|totals)\b")
 _CONCLUSION = re.compile(r"(?i)\W*(?:so|therefore|thus|hence|then|finally|in total)\b")
 _WORKING = re.compile(r"(?i)=|\b(?:so|therefore|thus|hence|then|first|total|but|not|or|maybe|than)\b|n't")
@@ -22,7 +25,10 @@ def final_number(text: str) -> str | None:
 
     A marked formula that has no exact value, such as `2\\pi`, is returned as text, and so equals no number.
     """
-    return marked_number(text) or next(reversed(find_numbers(plain_math(text))), None)
+    if marked := marked_number(text):
+        return marked
+    text = re.sub(r"\b\d+\^(?:\{-?\d+\}|\d+)", lambda power: calculate(power[0]) or power[0], plain_math(text))
+    return next(reversed(find_numbers(text)), None)
 
 
 def marked_number(text: str) -> str | None:
@@ -46,13 +52,13 @@ def _read_mark(mark: Mark) -> str | None:
     numbered = [sentence for sentence in every if find_numbers(sentence)]
     if not numbered:
         return None
-    if mark.kind == "box" and re.search(r"\d!", text):  # a factorial, where a sentence would have an exclamation
+    if mark.kind == "box" and _NO_SINGLE_NUMBER.search(text.rpartition("=")[2].replace("**", "")):
         return text
     first = numbered[0]
     later = every[every.index(first) + 1 :]
     if len(numbered) > 1 and _opens_working(mark, first, later):
         return find_numbers(numbered[-1])[-1]
-    return _read_sentence(first)
+    return _read_sentence(first, mark)
 
 
 def _opens_working(mark: Mark, first: str, later: list[str]) -> bool:
@@ -74,20 +80,22 @@ def _opens_working(mark: Mark, first: str, later: list[str]) -> bool:
     return not (number and re.fullmatch(r"[ ]*[^\W\d]+(?: [^\W\d]+)??(?: (?:per|a|each|in) \w+)?\W*", rest))
 
 
-def _read_sentence(sentence: str) -> str | None:
-    if find_numbers(claim := _REASON.split(sentence, maxsplit=1)[0]):
-        sentence = claim
+def _read_sentence(sentence: str, mark: Mark) -> str | None:
     if len(bold := re.findall(r"(?<![\w)])\*\*([^*]*\d[^*]*)\*\*", sentence)) == 1:
         sentence = bold[0]
     sentence = re.sub(r"(?<![\d)])\*\*|\*\*(?![\d(])", "", sentence)
+    if find_numbers(claim := _REMARK.sub("", _REASON.split(sentence, maxsplit=1)[0])):
+        sentence = claim
+    # A unit inside a formula is dropped, as in "9 eggs * 2".
+    sentence = re.sub(r"(?<=\d) +[A-Za-z]{2,} *(?=[*+] *\d)", "", re.sub(r"(?<=\d) times (?=\d)", "*", sentence))
     sides = [side for side in sentence.split("=") if find_numbers(side)]
     if not sides:
         return None
     result = _LEAD_IN.sub("", sides[-1])
     formula = _FORMULA.match(result)[0]  # type: ignore[index]  # it matches the empty string too
-    words = result[len(formula) :]
-    # A sentence that opens with words, or that goes on to a result, has its answer last.
-    if not find_numbers(formula) or find_numbers("".join(_RESULT.split(words, maxsplit=1)[1:])):
+    # A sentence that opens with words has its answer last. So has "Answer: 9 eggs at $2 make $18".
+    goes_on = "".join(_RESULT.split(result[len(formula) :], maxsplit=1)[1:]) if mark.kind != "statement" else ""
+    if not find_numbers(formula) or find_numbers(goes_on):
         return find_numbers(result)[-1]
     formula = re.sub(r"(?<=\d) (?=\d{3}\b)", "", formula).strip("[]<> ")
     if "\\" not in formula:

@@ -16,7 +16,7 @@ _MOST_MARKS = 20
 _LONGEST_BOX = 10_000
 
 _BOX = re.compile(r"(?:\\(?:boxed|fbox|framebox)|\bboxed(?=\{))\s*\{|\\boxed\b[ \t]*")
-_UNCLOSED_BOX_END = re.compile(r"\n|\\[)\]]|(?<=[^\\\s])\$(?!\d)|\.\s|\\boxed|>(?!\s*(?:[-\d\\(=]|\w\b))")
+_UNCLOSED_BOX_END = re.compile(r"\n|\\[)\]]|(?<=[^\\\s])\$(?!\d)|\.\s|\\boxed|>(?!\s*(?:[-\d(=]|\\[a-z]|\w\b))")
 _TAG = re.compile(r"(?i)<\|?[ \t]*(?:final[_ ])?answer(?:[ \t]*\|?>|(?=[\n\\]))")
 _CLOSING_TAG = re.compile(r"<\|?/|<$")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]+)")
@@ -56,14 +56,9 @@ def marks(text: str, prefer_box: bool = False) -> list[Mark]:
     With `prefer_box`, a box also wins over a later tag or `####` line, unless that follows a correction.
     """
     found = [*boxes(text), *_hashes(text), *_tags(text), *_statements(text)]
-    found = [mark for mark in found if re.search(r"[^\s.*$\\{}]", mark.text)]
-    # A repetition that was cut off, as in "\boxed{18} <answer>1", adds nothing.
-    complete = [mark for mark in found if not mark.cut_off]
-    found = [
-        mark
-        for mark in found
-        if not (mark.cut_off and any(_repeats(mark, earlier) for earlier in complete if earlier.start < mark.start))
-    ]
+    # A mark that is empty, or that only holds a box, adds nothing. Nor does a repetition that was cut off.
+    found = [mark for mark in found if re.search(r"[^\s.*$\\{}]", mark.text) and not any(boxes(mark.passage))]
+    found = [mark for mark in found if not any(_repeats(mark, earlier) for earlier in found)]
 
     def rank(mark: Mark) -> int:
         if mark.kind == "box":
@@ -99,7 +94,7 @@ def last_box(solution: str) -> str:
 
 def sentences(text: str) -> list[str]:
     """Splits at line ends and sentence ends. An initial or a title, as in "Dr. J. Smith", ends no sentence."""
-    pieces = re.split(r"\n|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Dr|Mr|Ms|Mt|St)\.)(?<!\bMrs\.) ", text)
+    pieces = re.split(r"\n|(?<=[.!?])(?<!\\!)(?<!\b[A-Z]\.)(?<!\b(?:Dr|Mr|Ms|Mt|St)\.)(?<!\bMrs\.) ", text)
     return [piece.strip() for piece in pieces if re.search(r"[^\s*$\\\[\]`]", piece)]
 
 
@@ -140,6 +135,9 @@ def _close_box(rest: str) -> str:
 
 
 def _repeats(mark: Mark, earlier: Mark) -> bool:
+    """Whether `mark` is a repetition that was cut off, as in "\\boxed{18} <answer>1"."""
+    if not mark.cut_off or earlier.cut_off or earlier.start >= mark.start:
+        return False
     return earlier.text.replace(" ", "").startswith(mark.text.replace(" ", "").rstrip("}"))
 
 

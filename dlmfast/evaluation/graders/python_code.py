@@ -25,7 +25,7 @@ def find_program(text: str, names: Collection[str], signature: str = "") -> str:
     # Each piece between two fences is tried, so that a missing fence does not turn code and prose around.
     pieces = _FENCE.split(text.partition("[DONE]")[0], maxsplit=_MOST_BLOCKS)
     pieces = [piece for piece in pieces if piece.strip()]
-    blocks = [_code_in(textwrap.dedent(piece)) for piece in pieces]
+    blocks = [_code_in(piece) for piece in pieces]
     if defining := [block for block in blocks if defines(block, names)]:
         return "\n".join([*_support(defining[-1], blocks, names), defining[-1]])
 
@@ -66,7 +66,7 @@ def _parse(code: str) -> ast.Module:
 
 def _code_in(piece: str) -> str:
     """The valid code in a piece of text that may have prose before and after it; "" if there is none."""
-    if parse(piece):
+    if parse(piece) or parse(piece := textwrap.dedent(piece)):
         return piece
     start = _CODE_START.search(piece)
     return _without_trailing_prose(piece[start.start() :]) if start else ""

@@ -60,11 +60,11 @@ class Math500(Task):
             is_answer = mark.final or mark.is_explicit
             rest = mark.text.partition(passage)[2]
             # "Answer:" may only open the solution, as in "Answer: 4 - 1 = 3. So we get 2."
-            if not is_answer and re.search(r"\d", rest) and re.search(r"\d *=|^[A-Za-z]{2}\w*,? \w", passage):
-                return self.worker.call("extract", rest) or self.worker.call("extract", text)
-            if formula := _lone_formula(passage) or (is_answer and self.worker.call("extract", passage)):
+            if not is_answer and re.search(r"\d", rest) and re.search(r"\d *=|^[A-Za-z]{2}\w*,? ", passage):
+                return self.worker.call("formula", text[mark.start :])
+            if formula := _lone_formula(passage) or (is_answer and self.worker.call("formula", passage)):
                 return formula
-        return _lone_formula(text) or self.worker.call("extract", text)
+        return _lone_formula(text) or self.worker.call("formula", text)
 
     def check(self, question: Question, text: str, answer: str | None) -> Verdict:
         if not self.as_paper:
