@@ -19,6 +19,7 @@ def _parse(text: str) -> list[Any]:
 
 
 def extract(text: str) -> str | None:
+    """The answer that the `paper` protocol shows."""
     return next((str(each) for each in reversed(_parse(text))), None)
 
 

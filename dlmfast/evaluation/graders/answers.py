@@ -15,8 +15,10 @@ _REASON = re.compile(r"(?i)\b(?:because|since)\b")
 _REMARK = re.compile(r"(?<=[\w.]) +\([^()]*\)")
 # Inside a box: a factorial, arithmetic with a variable, a formula that was cut off, or two values.
 _NO_SINGLE_NUMBER = re.compile(r"\d!|\b[a-z] ?[-+*^] ?\d|\d ?[-+*^] ?[a-z]\b|[-+*/^] *$|\(\)|\d +(?:and|or|to) +-?\d")
+# Words that lead to a result inside a sentence, and words that open a concluding sentence.
 _RESULT = re.compile(r"(?i)\b(?:is|are|be|makes?|gives?|gets?|equals?|leaves?|earns?|costs?|so|total|totals)\b")
 _CONCLUSION = re.compile(r"(?i)\W*(?:so|therefore|thus|hence|then|finally|in total)\b")
+# Signs that a reply works towards its answer, or weighs several.
 _WORKING = re.compile(r"(?i)=|\b(?:so|therefore|thus|hence|then|first|total|but|not|or|maybe|than)\b|n't")
 
 
@@ -81,30 +83,37 @@ def _opens_working(mark: Mark, first: str, later: list[str]) -> bool:
 
 
 def _read_sentence(sentence: str, mark: Mark) -> str | None:
-    if len(bold := re.findall(r"(?<![\w)])\*\*([^*]*\d[^*]*)\*\*", sentence)) == 1:
-        sentence = bold[0]
-    sentence = re.sub(r"(?<![\d)])\*\*|\*\*(?![\d(])", "", sentence)
-    if find_numbers(claim := _REMARK.sub("", _REASON.split(sentence, maxsplit=1)[0])):
-        sentence = claim
-    # A unit inside a formula is dropped, as in "9 eggs * 2".
-    sentence = re.sub(r"(?<=\d) +[A-Za-z]{2,} *(?=[*+] *\d)", "", re.sub(r"(?<=\d) times (?=\d)", "*", sentence))
-    sides = [side for side in sentence.split("=") if find_numbers(side)]
-    if not sides:
+    result = _result_part(sentence)
+    if not (numbers := find_numbers(result)):
         return None
-    result = _LEAD_IN.sub("", sides[-1])
     formula = _FORMULA.match(result)[0]  # type: ignore[index]  # it matches the empty string too
     # A sentence that opens with words has its answer last. So has "Answer: 9 eggs at $2 make $18".
     goes_on = "".join(_RESULT.split(result[len(formula) :], maxsplit=1)[1:]) if mark.kind != "statement" else ""
-    if not find_numbers(formula) or find_numbers(goes_on):
-        return find_numbers(result)[-1]
+    return numbers[-1] if find_numbers(goes_on) or not find_numbers(formula) else _read_formula(formula)
+
+
+def _result_part(sentence: str) -> str:
+    """The part of a sentence that states its result: without remarks and reasons, and after the last equals sign."""
+    if "=" not in sentence and len(bold := re.findall(r"(?<![\w)])\*\*([^*]*\d[^*]*)\*\*", sentence)) == 1:
+        sentence = bold[0]
+    sentence = re.sub(r"(?<![\d)])\*\*|\*\*(?![\d(])", "", sentence)  # between numbers, ** is a power
+    if find_numbers(without_remarks := _REMARK.sub("", sentence)):
+        sentence = without_remarks
+    claim = _REASON.split(sentence, maxsplit=1)[0]
+    if re.search(r"\d(?: [A-Za-z]+)?\W*$", claim[-100:]):
+        sentence = claim
+    # "9 eggs times 2" becomes "9 * 2".
+    sentence = re.sub(r" times (?=\d)", " * ", re.sub(r" plus (?=\d)", " + ", sentence))
+    sentence = re.sub(r"(?<=\d) +[A-Za-z]{2,} *(?=[*+] *\d)", "", sentence)
+    return _LEAD_IN.sub("", next((side for side in reversed(sentence.split("=")) if find_numbers(side)), ""))
+
+
+def _read_formula(formula: str) -> str:
     formula = re.sub(r"(?<=\d) (?=\d{3}\b)", "", formula).strip("[]<> ")
     if "\\" not in formula:
-        formula = re.sub(r"(?<=[\d)}])[^\w)}]+$", "", formula)
-    value = calculate(formula)
-    if (
-        value is None
-        and len(numbers := find_numbers(formula)) == 1
-        and not re.search(r"[A-Za-z^\u03c0\u221a]", formula)
-    ):
-        return numbers[0]
-    return value or formula
+        formula = re.sub(r"(?<=[\d)}])[^\w)}]+$", "", formula)  # closing punctuation
+    if (value := calculate(formula)) is not None:
+        return value
+    numbers = find_numbers(formula)
+    is_symbolic = re.search(r"[A-Za-z^\u03c0\u221a]", formula)  # a variable, a LaTeX command, a power, pi or a root
+    return numbers[0] if len(numbers) == 1 and not is_symbolic else formula

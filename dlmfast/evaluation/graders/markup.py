@@ -52,8 +52,9 @@ class Mark:
 def marks(text: str, prefer_box: bool = False) -> list[Mark]:
     """The marked answers, the most trusted first. A task takes the first in which it can read an answer.
 
-    The last explicit mark or final answer wins. Then come tags that hold sentences, and then plain statements.
-    With `prefer_box`, a box also wins over a later tag or `####` line, unless that follows a correction.
+    The last explicit mark or final answer wins. Then come tags that hold sentences, statements of a bare value, and
+    the other statements. With `prefer_box`, a box also wins over a later tag or `####` line, unless that follows a
+    correction.
     """
     found = [*boxes(text), *_hashes(text), *_tags(text), *_statements(text)]
     # A mark that is empty, or that only holds a box, adds nothing. Nor does a repetition that was cut off.
@@ -64,8 +65,12 @@ def marks(text: str, prefer_box: bool = False) -> list[Mark]:
         if mark.kind == "box":
             return 0
         if re.match(r"[\W_]*[^\W\d_]{2}", re.sub(r"\\[a-z]+", "", mark.text[:100])):  # it opens with a word
-            return 2 if mark.kind == "tag" else 3
-        return 0 if mark.final else int(prefer_box) if mark.is_explicit else 3
+            return 2 if mark.kind == "tag" else 4
+        if mark.final:
+            return 0
+        if mark.is_explicit:
+            return 1 if prefer_box else 0
+        return 3 if len(mark.passage.split()) <= 2 and not re.search(r"\d\W*=", mark.passage) else 4
 
     return sorted(found, key=lambda mark: (rank(mark), -mark.start))
 

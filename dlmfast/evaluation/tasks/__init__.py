@@ -8,8 +8,8 @@ from .choice import Choice
 from .countdown import Countdown
 from .math500 import Math500
 from .programs import HumanEval, Mbpp
+from .short_answers import Gsm8k, Qa
 from .sudoku import Sudoku
-from .words import Gsm8k, Qa
 
 TASKS: dict[str, type[Task]] = {
     task.name: task for task in (Gsm8k, Math500, HumanEval, Mbpp, Sudoku, Countdown, Qa, Choice)
