@@ -7,7 +7,7 @@ import json
 import random
 
 from ..utils.files import read_text
-from .questions import Questions, download, generate, read_questions
+from .questions import QuestionSet, download, generate, read_questions
 from .settings import Settings
 from .tasks.base import Question, Task
 
@@ -15,7 +15,7 @@ SHOT_SEED = 1234  # lm-eval's
 
 
 class Prompter:
-    def __init__(self, task: Task, settings: Settings, questions: Questions) -> None:
+    def __init__(self, task: Task, settings: Settings, questions: QuestionSet) -> None:
         self.task, self.paper = task, task.paper if task.as_paper else None
         self.count = settings.shots if settings.shots is not None else self.paper.shots if self.paper else 0
         if settings.shots_file is not None and not self.count:
@@ -69,7 +69,7 @@ class Prompter:
             self._drawn += 1
         return shots
 
-    def _read_pool(self, settings: Settings, questions: Questions) -> list[Question]:
+    def _read_pool(self, settings: Settings, questions: QuestionSet) -> list[Question]:
         task = self.task
         wanted = task.shot_ids[: self.count]
         if settings.shots_file is not None:

@@ -17,7 +17,7 @@ from .tasks.base import Question, Task
 GENERATED = 500  # puzzles, when no limit is given
 
 
-class Questions:
+class QuestionSet:
     """The questions by data row. They are kept in a temporary file, so that a large set costs little memory."""
 
     def __init__(self, questions: Iterable[Question], source: str) -> None:
@@ -58,18 +58,18 @@ class Questions:
         return self.file.readline()
 
 
-def load_questions(task: Task, data: str | os.PathLike[str] | None, seed: int, count: int | None) -> Questions:
+def load_questions(task: Task, data: str | os.PathLike[str] | None, seed: int, count: int | None) -> QuestionSet:
     """`seed` and `count` are for the puzzles' generators."""
     if data is not None:
-        return Questions(read_questions(task, data), str(data))
+        return QuestionSet(read_questions(task, data), str(data))
     if task.generates:
         if task.template and task.template.columns:
             raise ValueError(f"the template's {{{task.template.columns[0]}}} names a column, so it needs --data")
-        return Questions(generate(task, f"question {seed}", count or GENERATED), f"generated with seed {seed}")
+        return QuestionSet(generate(task, f"question {seed}", count or GENERATED), f"generated with seed {seed}")
     if task.hub is None:
         raise ValueError(f"the task {task.name} needs --data: a file with a question and an answer in each row")
     path = download(task.hub.repository, task.hub.test, "--data")
-    return Questions(read_questions(task, path), f"{task.hub.repository}/{task.hub.test}")
+    return QuestionSet(read_questions(task, path), f"{task.hub.repository}/{task.hub.test}")
 
 
 def read_questions(task: Task, path: str | os.PathLike[str]) -> Iterator[Question]:

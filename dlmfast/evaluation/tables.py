@@ -24,7 +24,7 @@ _NUMBERS_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse
 
 @dataclass(frozen=True)
 class Columns:
-    """Each field, with the names that a file may give it; of several in one file the earliest here is taken."""
+    """Maps each field to the column names that may hold it, in order of preference."""
 
     required: Mapping[str, tuple[str, ...]]
     optional: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

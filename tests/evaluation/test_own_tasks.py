@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from evaluation_support import cli, refusal, write_rows
+from evaluation_support import Parrot, cli, refusal, write_rows
 
+from dlmfast.evaluation import evaluate
 from dlmfast.evaluation.questions import read_questions
 from dlmfast.evaluation.tables import Record
 from dlmfast.evaluation.tasks import TASKS
@@ -32,6 +33,9 @@ def judge(task, row, text, **options):
                     "Answer: Paris\nLyon is smaller.",
                     "<answer>paris",
                     "#### Paris",
+                    "The answer is easy. It is Paris.",
+                    "None other than Paris!",
+                    "Paris.\n\nQuestion: And Spain?\nAnswer: Madrid",
                     "Answer: Let me think.\nIt is Paris.",
                     "\\boxed{\\text{Paris}}",
                 ),
@@ -40,6 +44,8 @@ def judge(task, row, text, **options):
                 "It is Lyon, not Paris.",
                 "Paris or Lyon",
                 "Parisian",
+                "Paris, Lyon or Nice",
+                "I don't think it's Paris.",
                 "The answer is Lyon. Paris is big.",
                 "It isn't Paris",
                 "",
@@ -48,9 +54,14 @@ def judge(task, row, text, **options):
         ("The Beatles", ["That was by Beatles."], ["The Beat"]),
         ("J. K. Rowling", ["The answer is J.K. Rowling."], []),
         ("Washington, D.C.", ["It is Washington, D.C., of course."], []),
+        ("A", ["It is type A."], ["It is a B."]),
         ("C++", ["It is written in C++."], ["It is written in C."]),
         ("北京", ["中国的首都是北京。"], []),
-        ("no", ["No, it is not.", "The answer is no"], ["There is no doubt: yes.", "Yes. No one denies it."]),
+        (
+            "no",
+            ["No, it is not.", "The answer is no", "No it isn't"],
+            ["There is no doubt: yes.", "Yes. No one denies it."],
+        ),
         (
             "51",
             [
@@ -72,7 +83,14 @@ def test_qa_reads_a_chatty_answer(gold, right, wrong):
 CHOSEN = {
     "B": [
         *("B", "b", "(b)", "B.", "**B**", "B) Paris", "\\boxed{B}", "\\boxed{\\text{(B) Paris}}", "\\boxed{B"),
-        *("The answer is B, not A.", "Answer: B\nA is wrong.", "<answer>Paris</answer> A", "Option B is correct."),
+        *(
+            "The answer is B, not A.",
+            "Answer: B\nA is wrong.",
+            "<answer>Paris</answer> A",
+            "Option B is correct.",
+            "A) Lyon is small. B) Paris is right.",
+            "B\n\nQuestion: x\nAnswer: C",
+        ),
         *("A city on the Seine: Paris.", "I think it is B.", "The correct option is (B).", "It is not A. I pick B."),
         *("A. Lyon is small.\nB. Paris is it.\nSo the answer is B.", "B. Paris\n\nOption A is a smaller city."),
         *("The answer is a city called Paris.", "The answer is not A, it is B.", "The answer is: B because A is small"),
@@ -209,3 +227,15 @@ def test_grade_takes_the_columns_and_a_users_grader(capsys, tmp_path, monkeypatc
     columns = "--question-column", "ask", "--answer-column", "want"
     result = cli(capsys, *command, *columns, "--grader", "own_grader.backwards")
     assert [json.loads(line)["correct"] for line in result.out.splitlines()] == [True, False]
+
+
+def test_evaluate_takes_the_columns_a_template_with_shots_and_a_function(tmp_path):
+    rows = [{"ask": f"Is {n} odd?", "opts": ["yes", "no"], "key": "BA"[n % 2]} for n in (1, 2)]
+    data = write_rows(tmp_path / "data.jsonl", rows)
+    model = Parrot(lambda prompt: "A\nQ: B", 16)
+    options = {"data": data, "question_column": "ask", "answer_column": "key", "choices_column": "opts"}
+    options |= {"template": "Q: {question}\nPick:", "shots": 1, "shots_file": data, "gen_length": 16, "chat": False}
+    assert evaluate("choice", model.pair, **options)["accuracy"] == 50
+    wanted = "Q: Is 1 odd?\nA. yes\nB. no\nPick: \\boxed{A}\n\nQ: Is 2 odd?\nA. yes\nB. no\nPick:"
+    assert any(prompt.endswith(wanted) for prompt in model.prompts)
+    assert evaluate("choice", model.pair, grader=lambda text, gold: text == "A", **options)["accuracy"] == 100

@@ -23,7 +23,8 @@ _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]+)")
 _HEADING = re.compile(r"\**(?:\d+(?:[.):]\** +\S| +[A-Z][a-z]+ )|[A-Za-z])")
 _STATEMENT = re.compile(
     r"(?im)\b(?:(?<!wrong )(?<!incorrect )answer|(?:correct|right|best) (?:option|choice))"
-    r"(?:(?: to [^.\n]{1,60}?)?\**(?P<verb> is| would be| should be| must be)\b(?:\**:)?|\** ?[:=\uff1a]"
+    r"(?:(?: to [^.\n]{1,60}?)?\**(?P<verb> is| would be| should be| must be)\b"
+    r"(?! (?:easy|simple|clear|obvious|correct|not|as follows)\b)(?:\**:)?|\** ?[:=\uff1a]"
     r"|(?:(?<=# answer)|(?<=\*answer)|(?<=final answer))\**[ \t]*$)(?:\*+(?=\s))?"
 )
 CORRECTION = re.compile(r"(?i)\b(?:wait|actually|mistake|sorry|correction|oops)\b|\bno[,:]|</think")
@@ -111,11 +112,13 @@ def after_thinking(text: str) -> str:
 
 def before_next_question(text: str, question: str) -> str:
     """Drops the questions that a base model goes on to ask itself. A restatement of `question` is not one."""
-    opening = re.sub(r"\W", "", question[:200])[:16]
+    opening = re.sub(r"\W", "", question[:200])[:48]
     for found in itertools.islice(_NEXT_QUESTION.finditer(text), _MOST_MARKS):
         head = text[: found.start()]
         last_line = head.rstrip().rpartition("\n")[2]
-        ends_in_result = re.search(r"\d", last_line) and not re.search(r"(?i)^\W*step|^#|:\**$", last_line)
+        # A word may answer a question too, but a greeting or a heading does not.
+        has_result = re.search(r"\d", last_line) or (last_line.strip() and found[0].strip().startswith("Q"))
+        ends_in_result = has_result and not re.search(r"(?i)^\W*(?:step|let|sure|okay|here)\b|^#|:\**$", last_line)
         restated = opening in re.sub(r"\W", "", text[found.end() : found.end() + 200])
         if marks(head) or (ends_in_result and not restated):
             return head

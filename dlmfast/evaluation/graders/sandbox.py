@@ -93,7 +93,7 @@ class Sandbox:
             try:
                 with contextlib.suppress(BrokenPipeError), process.stdin:
                     process.stdin.write(job.encode())
-                # The clock starts when the program does. Lines before that are the interpreter's own complaints.
+                # The clock starts when the program does. Earlier lines are errors from bwrap or Python.
                 said: list[str] = []
                 while (line := process.stdout.readline()) != b"started\n":
                     if not line:

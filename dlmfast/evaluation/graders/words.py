@@ -13,13 +13,21 @@ LETTERS = string.ascii_uppercase
 
 # Chinese and Japanese have no spaces, so there each character is a word. "C++" and "-3.5" are one word each.
 _WORD = re.compile(r"[\u3040-\u9fff]|(?<!\w)-?\d+(?:[.,]\d+)*(?!\w)|[^\W_\u3040-\u9fff]+[+#]*")
-_DENIED_BEFORE = re.compile(r"\b(?:not|never|neither|nor|than|unlike|instead of|n t|or)(?: (?:be|in|a|an|the))* $")
-_DENIED_AFTER = re.compile(r" (?:or|(?:is|are|was) (?:not|wrong|incorrect)|(?:is|are|was) n t) ")
+_DENIED_BEFORE = re.compile(
+    r"\b(?:not|never|neither|nor|(?<!none other )than|unlike|instead of|n t|or)"
+    r"(?: (?:be|in|a|an|the|think|it|s|is))* $"
+)
+_DENIED_AFTER = re.compile(r" (?:(?:\w+ )?or|(?:is|are|was) (?:not|n t|wrong|incorrect)) ")
+# These words are common inside sentences, so one counts only where its clause ends.
+_SAYS_YES_OR_NO = re.compile(
+    r"(?m)(?<!not )(?<!or )\b(yes|no|true|false)\b[*\"']*"
+    r"(?:[.,;:!]| [-\u2014]| (?:because|since|it|i|he|she|they|there|that|this)\b|$)"
+)
 _YES_OR_NO = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 # How a text points at an option, the clearest way first. LETTER stands for any option's letter.
 _POINTERS = (
     r"(?i:\b(?:choose|pick|select|go with|say|is|it's|be)\b:? (?:option |choice )?)[(\[]?LETTER",
-    r"\bLETTER[)\]]? is (?:the )?(?:correct|right|best|answer)",
+    r"\bLETTER(?:[)\]](?: [^.\n]{1,40})?)? is (?:the )?(?:correct|right|best|answer)",
     r"(?m)^[ \t]*(?i:option |choice )?[(\[]?LETTER(?:[.:)\]]|[ \t]*$)",
     r"(?<![\w'-])LETTER",
 )
@@ -51,16 +59,15 @@ def asserts(text: str, gold: str) -> bool:
     """Whether `text` names `gold` without denying it ("not Paris") or hedging ("Paris or Lyon")."""
     wanted = re.sub(r"^ (?:the|an?)(?= \w\w)", "", _words(gold))
     if wanted.strip() in _YES_OR_NO:
-        # These words are common inside sentences, so only one that ends a clause counts.
-        said = re.search(
-            r"(?m)(?<!not )(?<!or )\b(yes|no|true|false)\b[*\"']*(?:[.,;:!]| [-\u2014]|$)", text.casefold()
-        )
+        said = _SAYS_YES_OR_NO.search(text.casefold())
         return said is not None and _YES_OR_NO[said[1]] == _YES_OR_NO[wanted.strip()]
+    if wanted == " a ":  # the letter, not the article
+        return chosen_letter(text, [""] * len(LETTERS)) == "A"
     if not wanted.strip():
         return gold.strip() in text.split()
     for sentence in sentences(text):
         # A comma ends a denial's reach: "If I am not mistaken, Paris".
-        clauses = [sentence] if re.search(r"[,;:(]", gold) else re.split(r"[,;:(](?!\d| ?or )", sentence)
+        clauses = [sentence] if re.search(r"[,;:(]", gold) else re.split(r"[,;:(](?!\d| ?(?:\w+ )?or )", sentence)
         for before, found, after in (_words(clause).partition(wanted) for clause in clauses):
             if found and not _DENIED_BEFORE.search(f"{before[-40:]} ") and not _DENIED_AFTER.match(f" {after}"):
                 return True

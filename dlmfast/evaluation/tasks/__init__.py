@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...utils.checks import one_of
 from .base import Grading, Task
-from .choice import Choice
+from .choice import MultipleChoice
 from .countdown import Countdown
 from .math500 import Math500
 from .programs import HumanEval, Mbpp
@@ -12,7 +12,7 @@ from .short_answers import Gsm8k, Qa
 from .sudoku import Sudoku
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Gsm8k, Math500, HumanEval, Mbpp, Sudoku, Countdown, Qa, Choice)
+    task.name: task for task in (Gsm8k, Math500, HumanEval, Mbpp, Sudoku, Countdown, Qa, MultipleChoice)
 }
 
 

@@ -19,7 +19,7 @@ _NUMBERED = {str(number): tuple(f"{prefix}{number}" for prefix in _PREFIXES) for
 _ANSWER_NAMES = ("answer", "answerkey", "answer_key", "correct_answer", "correct", "label", "target", "answer_index")
 
 
-class Choice(Task):
+class MultipleChoice(Task):
     name = "choice"
     columns = Columns(
         {"question": QUESTION_NAMES, "answer": _ANSWER_NAMES},

@@ -94,7 +94,7 @@ class Countdown(Task):
         marks = markup.marks(text, prefer_box=True)
         formulas = [formula for mark in marks if (formula := _formula(_passage(text, mark)))]
         if formulas or any(mark.kind == "box" for mark in marks):
-            # A mark may hold the bare target, and another one the arithmetic.
+            # The first mark with arithmetic wins, since another may hold only the target.
             return max(formulas, key=lambda formula: bool(re.search(r"[\d)][-+*/]", formula)), default=None)
         if formula := _formula(text):
             return formula
@@ -104,7 +104,8 @@ class Countdown(Task):
         if self.as_paper:
             return Verdict(answer, answer == question.gold)
         if _stated(text) == question.gold and question.solution and not markup.CORRECTION.search(text):
-            return Verdict(question.gold, True)  # whatever check of the arithmetic follows it
+            # The stored chain is right, even if the text goes on to check one of its steps.
+            return Verdict(question.gold, True)
         return Verdict(answer, reaches(answer, question.details["numbers"], question.details["target"]))
 
 
@@ -114,7 +115,7 @@ def reaches(formula: str | None, numbers: list[int], target: int) -> bool:
     try:
         for step in (formula or "").split(","):
             sides = [ast.parse(side, mode="eval").body for side in step.split("=")]
-            # The side that computes spends numbers. The others only state its value.
+            # Only the side with the arithmetic uses up numbers. The other sides state its value.
             work = next((side for side in sides if isinstance(side, ast.BinOp)), sides[0])
             value = _value(work, left)
             if any(_value(side, None) != value for side in sides):

@@ -70,7 +70,7 @@ class Math500(Task):
         if not self.as_paper:
             return Verdict(answer, answer is not None and self._equal(question.gold, answer))
         verified = self.worker.call("verify", question.solution, text)
-        # The closing words are appended with no space, so a text that stops short of them fails, as in the paper.
+        # The authors' code appends "I hope it is correct." with no space, so a text that lacks those words fails.
         stated = re.search(
             r"Final Answer: The final answer is(.*?). I hope it is correct.", f"{text}I hope it is correct."
         )

@@ -42,7 +42,7 @@ class Sudoku(Task):
         if solution is not None and not solves(solution, "0" * 16):
             hint = f"; {_AS_TEXT}" if solution[15:] == "0" else ""
             raise record.error(f"the solution {solution} is not a solved 4x4 Sudoku{hint}")
-        # A number loses its leading zeros. The solution shows whether that is all that happened to it.
+        # A spreadsheet drops a number's leading zeros. They are restored only if the solution then fits the clues.
         if len(puzzle) < 16 and (solution is None or puzzle[0] == "0" or not solves(solution, puzzle.zfill(16))):
             raise record.error(
                 f"the puzzle {puzzle} has {len(puzzle)} cells, not 16, and no solution in the row confirms that "
