@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from ..utils import files
-from ..utils.files import read_text as read_text
 from ..utils.limits import MAX_DOCUMENT_LENGTH, MAX_TEXT_LENGTH
 from . import extras
 

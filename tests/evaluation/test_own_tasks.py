@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from evaluation_support import Parrot, cli, refusal, write_rows
+from evaluation_support import LLADA, Parrot, cli, refusal, write_rows
 
 from dlmfast.evaluation import evaluate
 from dlmfast.evaluation.questions import read_questions
@@ -239,3 +239,16 @@ def test_evaluate_takes_the_columns_a_template_with_shots_and_a_function(tmp_pat
     wanted = "Q: Is 1 odd?\nA. yes\nB. no\nPick: \\boxed{A}\n\nQ: Is 2 odd?\nA. yes\nB. no\nPick:"
     assert any(prompt.endswith(wanted) for prompt in model.prompts)
     assert evaluate("choice", model.pair, grader=lambda text, gold: text == "A", **options)["accuracy"] == 100
+
+
+def test_a_sweep_compares_graders_and_finds_its_template_file(capsys, tmp_path):
+    write_rows(tmp_path / "data.jsonl", [{"ask": "Which?", "answer": "x"}])
+    (tmp_path / "prompt.txt").write_text("Q: {question}")
+    (tmp_path / "grid.yaml").write_text(
+        f"task: qa\nmodel: {LLADA}\ndata: data.jsonl\nquestion_column: ask\ntemplate: prompt.txt\n"
+        "grader: [exact, contains]\ngen_length: 4\npolicy: topk\n"
+    )
+    result = cli(capsys, "sweep", tmp_path / "grid.yaml", "--out", tmp_path / "runs")
+    assert result.status == 0, result.err
+    stored = [json.loads(path.read_text()) for path in (tmp_path / "runs").glob("*/summary.json")]
+    assert sorted(summary["config"]["grader"] for summary in stored) == ["contains", "exact"]

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ...utils.checks import one_of, real
-from ...utils.text import before_stop
 from ..graders import GraderError, arithmetic, markup, selectable
 from ..tables import Columns, Record, brief
 from ..template import Template
@@ -209,6 +208,3 @@ class Task:
     def wording(self, record: Record, name: str) -> str:
         """The paper's prompts keep a question's stray spaces."""
         return record.text(name) if self.as_paper else record.text(name).strip()
-
-
-cut = before_stop
