@@ -116,7 +116,7 @@ def _advice(failure: str) -> str:
         return (
             "The likely cause is AppArmor, which since Ubuntu 24.04 denies user namespaces to all but root "
             "(kernel.apparmor_restrict_unprivileged_userns=1): have an administrator add an AppArmor profile that "
-            "allows bwrap 'userns', as docs/evaluation.md shows"
+            "allows bwrap 'userns', as docs/graders.md shows"
         )
     return "It needs user namespaces, which some containers forbid: allow them, or grade on another machine"
 
