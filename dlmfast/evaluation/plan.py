@@ -74,7 +74,8 @@ class Plan:
         defaults = {
             "gen_length": gen_length,
             "block_length": block_length,
-            "sub_block_length": family.sub_block_length,
+            # As in the engine, a family's sub-blocks go with its own block length only.
+            "sub_block_length": None if settings.block_length else family.sub_block_length,
             "policy": family.policy,
             "cache": family.cache,
             "stop_at_eos": not self.task.as_paper,

@@ -27,11 +27,12 @@ class Method:
         """A run that stands for all in their settings."""
         return self.runs[0]
 
-    @property
-    def parameters(self) -> str:
-        """The policy's parameters that are not at their default, such as "k=2"."""
+    def parameters(self, also: Iterable[str] = ()) -> str:
+        """The policy's parameters that are not at their default, such as "k=2", and `also` these."""
         name, given = policies.split(self.first.policy)
-        return ", ".join(str(value) if key == name else f"{key}={value}" for key, value in given.items())
+        defaults = policies.defaults(name) if name in policies.BUILT_IN else {}
+        shown = {key: defaults[key] for key in also if key in defaults} | given
+        return ", ".join(str(value) if key == name else f"{key}={value}" for key, value in shown.items())
 
     @property
     def family(self) -> str:
@@ -40,7 +41,7 @@ class Method:
 
     @property
     def label(self) -> str:
-        policy = f"{policies.split(self.first.policy)[0]} {self.parameters}".rstrip()
+        policy = f"{policies.split(self.first.policy)[0]} {self.parameters()}".rstrip()
         return self._with_options(policy) + "".join(f" ({each})" for each in (self.code, self.folder) if each)
 
     @property

@@ -7,6 +7,7 @@ import itertools
 import textwrap
 from typing import Any
 
+from .. import policies
 from ..utils.text import printable
 from .report import Plot
 
@@ -49,7 +50,8 @@ def _figure(plot: Plot) -> Any:
         lines += axes.plot(speed, accuracy, marker=marker, markersize=5, linewidth=1.2, zorder=3)
         axes.vlines(speed, low, high, color=lines[-1].get_color(), alpha=0.3)
         if len(methods) > 1:
-            labels += [(method.parameters or "default", method.point, lines[-1].get_color()) for method in methods]
+            varied = sorted({key for method in methods for key in policies.split(method.first.policy)[1]})
+            labels += [(each.parameters(varied) or "default", each.point, lines[-1].get_color()) for each in methods]
     axes.set(xlabel="answer tokens per forward pass", ylabel="accuracy, % (with 95% interval)")
     axes.margins(x=0.08, y=0.08)
     axes.grid(alpha=0.25)

@@ -1,7 +1,9 @@
 """The engine's options reach an evaluation, and its failures reach the user."""
 
+import functools
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,18 +41,27 @@ def test_banned_and_end_ids_from_the_command_line(words, capsys, tmp_path):
     assert sample["metadata"]["results"]["positions"] == 12
 
 
-def test_a_block_causal_family_gets_its_own_defaults(words, tmp_path):
-    (model, tokenizer), samples = dlmfast.load(SDAR), []
-    summary = evaluate("qa", SDAR, data=words, limit=1, gen_length=8, out=tmp_path / "out", on_sample=samples.append)
-    decoding, config = model.arch.decoding, summary["config"]
-    assert (config["policy"], config["block_length"], config["cache"]) == ("threshold", decoding.block_length, "exact")
-    tokens = dlmfast.decode(model, text.encode(tokenizer, ROWS["gsm8k"][0]["question"]), 8).tokens[0].tolist()
-    assert samples[0]["all_traces"][0]["num_tokens"] <= 8 and text.to_text(tokenizer, tokens).startswith(
-        samples[0]["text"]
+@pytest.mark.parametrize("block_length", [None, 16])
+@pytest.mark.parametrize("folder", sorted(Path(SDAR).parent.glob("*-tiny")), ids=lambda folder: folder.name)
+def test_each_family_is_decoded_as_decode_does_by_default(folder, block_length, words):
+    (model, tokenizer), samples = dlmfast.load(folder), []
+    summary = evaluate(
+        "qa", folder, data=words, limit=1, gen_length=20, block_length=block_length, on_sample=samples.append
     )
-    assert summary["tflops"] > 0
+    result = dlmfast.decode(model, text.encode(tokenizer, ROWS["gsm8k"][0]["question"]), 20, block_length)
+    assert samples[0]["text"] == text.to_text(
+        tokenizer, text.before_end(result.tokens[0].tolist(), dlmfast.Engine(model).info.end_ids)
+    )
+    assert summary["forwards"] == result.forwards.item() and summary["tflops"] > 0
+
+
+def test_a_familys_defaults_are_stored(words, tmp_path):
+    run = functools.partial(evaluate, "qa", SDAR, data=words, limit=1, gen_length=8, out=tmp_path / "out")
+    config = run()["config"]
+    assert (config["policy"], config["block_length"], config["cache"]) == ("threshold", 4, "exact")
+    assert run(policy="threshold:threshold=0.9", cache="exact")["config"] == config
     with pytest.raises(ValueError, match="cache is 'exact' there"):
-        evaluate("qa", SDAR, data=words, limit=1, gen_length=8, out=tmp_path / "out", cache="none")
+        run(cache="none")
 
 
 def test_answers_match_a_regex_or_a_schema(words, capsys, tmp_path):
