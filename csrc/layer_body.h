@@ -10,11 +10,6 @@ TARGET inline void write_row(const float* row, int64_t width, void* to, Dtype dt
 }
 
 template <int distance>
-constexpr int partner(int lane) {
-  return lane ^ distance;
-}
-
-template <int distance>
 constexpr int sum_or_difference(int lane) {
   return lane & distance ? kLanes + lane : lane;
 }

@@ -13,6 +13,7 @@ namespace {
 // Over d = value - reference: the sums of exp(d) and of d * exp(d). A NaN value makes `moment` NaN.
 struct ExpSums {
   double mass, moment;
+  float excess;  // the largest d, or 0
 };
 
 struct Loops {
@@ -20,8 +21,8 @@ struct Loops {
   float (*widen)(const void* values, Dtype dtype, int n, float* chunk);
   float (*maximum)(const float* chunk, int n);
   int (*first_equal)(const float* chunk, int n, float value);
-  // Meanwhile prefetches values of `value_bytes` each from `next` on, to hide memory behind arithmetic.
-  ExpSums (*exp_sums)(const float* chunk, int n, float reference, const void* next, int value_bytes);
+  // Reads whole groups. Meanwhile it prefetches from `next` on, to hide memory behind arithmetic.
+  ExpSums (*exp_sums)(const void* values, Dtype dtype, int n, float reference, const void* next);
   // Replaces each value by exp((value - reference) * scale), and returns their sum. -inf gives exactly 0.
   double (*to_weights)(float* chunk, int n, float reference, float scale);
 };
@@ -50,6 +51,14 @@ struct Rest {
       mass *= scale;
     }
     peak = higher;
+  }
+
+  float reference() const { return std::max(static_cast<float>(peak), -FLT_MAX); }
+
+  // Takes sums from reference().
+  void add(const ExpSums& sums) {
+    mass += sums.mass;
+    moment += sums.moment;
   }
 
   void add(double logit) {
@@ -88,7 +97,7 @@ class RowScorer {
   RowScorer(const ScoreJob& job, const Loops& simd)
       : job_(job),
         simd_(simd),
-        bytes_(job.dtype == Dtype::fp32 ? 4 : 2),
+        bytes_(bytes_of(job.dtype)),
         chunk_mass_(job.uniform ? (job.vocab + kChunk - 1) / kChunk : 0) {}
 
   void run(int64_t index, const ScoreColumns& out) {
@@ -101,6 +110,7 @@ class RowScorer {
     Rest rest;
     for (int64_t start = 0; start < job_.vocab; start += kChunk) {
       const int n = length(start);
+      if (rest.peak > -INFINITY && add_in_place(start, n, best, rest)) continue;
       float peak = fill(start);
       if (peak > best) {
         // The former best takes the new one's slot, and so joins the rest.
@@ -111,10 +121,7 @@ class RowScorer {
         peak = simd_.maximum(chunk_, n);
       }
       if (peak > rest.peak) rest.raise_peak(peak);
-      const float reference = std::max(static_cast<float>(rest.peak), -FLT_MAX);
-      const ExpSums sums = simd_.exp_sums(chunk_, n, reference, row_ + (start + n) * bytes_, bytes_);
-      rest.mass += sums.mass;
-      rest.moment += sums.moment;
+      rest.add(simd_.exp_sums(chunk_, Dtype::fp32, n, rest.reference(), row_ + (start + n) * bytes_));
     }
     const double margin = best - rest.peak;
     rest.add(mask_logit_);
@@ -141,6 +148,23 @@ class RowScorer {
 
  private:
   int length(int64_t start) const { return static_cast<int>(std::min<int64_t>(kChunk, job_.vocab - start)); }
+
+  // Most chunks hold no new best, and no id that needs an edit, so one pass over the row's own memory does for them.
+  // Whether this is such a chunk shows only afterwards. If not, nothing is added.
+  bool add_in_place(int64_t start, int n, float best, Rest& rest) {
+    const auto inside = [&](int64_t id) { return id >= start && id < start + n; };
+    const auto banned = std::lower_bound(job_.banned.begin(), job_.banned.end(), start);
+    if (n % kGroup || inside(job_.mask_id) || (banned != job_.banned.end() && inside(*banned))) return false;
+    const char* values = row_ + start * bytes_;
+    const ExpSums sums = simd_.exp_sums(values, job_.dtype, n, rest.reference(), values + n * bytes_);
+    // The heaviest terms must lie near the reference, since a difference from it is rounded.
+    if (sums.excess > 2) return false;
+    const float peak = sums.excess > 0 ? fill(start) : -INFINITY;
+    if (peak > best) return false;
+    rest.add(sums);
+    if (peak > rest.peak) rest.raise_peak(peak);
+    return true;
+  }
 
   float fill(int64_t start) { return fill(start, length(start)); }
 

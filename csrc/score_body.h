@@ -10,25 +10,35 @@ TARGET int first_equal(const float* chunk, int n, float value) {
   return first;
 }
 
-TARGET ExpSums exp_sums(const float* chunk, int n, float reference, const void* next, int value_bytes) {
-  Floats mass[kWays] = {}, moment[kWays] = {};
-  for (int i = 0; i < n; i += kStep) {
-    // Stream s fetches part s of the chunk that is s further on. Streams in different pages keep more reads in flight
-    // than one does. The address is an integer: it may lie past the row, which a prefetch tolerates and a pointer does
-    // not.
-    constexpr int kStreams = kStep / 16;
-    for (int s = 0; s < kStreams; s++) {
-      const int ahead = s * kChunk + (s * kChunk + i) / kStreams;
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(next) + ahead * value_bytes), 0, 2);
-    }
+template <Dtype dtype>
+TARGET ExpSums exp_sums_as(const char* values, int n, float reference, uintptr_t next) {
+  Floats mass = {}, moment = {};
+  Ints excess = {};  // Positive floats have the order of their bits, and an integer maximum is the quicker.
+  // Stream s fetches part s of the chunk that is s further on. Streams in different pages keep more reads in flight
+  // than one does. `next` is an integer: it may lie past the row, which a prefetch tolerates and a pointer does not.
+  constexpr int kBytes = bytes_of(dtype), kStreams = std::max(1, kStep * kBytes / 64);
+  for (const char* end = values + n * kBytes; values < end; values += kStep * kBytes) {
+    for (int s = 0; s < kStreams; s++)
+      __builtin_prefetch(reinterpret_cast<const void*>(next + s * (kChunk + kChunk / kStreams) * kBytes), 0, 2);
+    next += kStep * kBytes / kStreams;
+    // A step is summed apart, which keeps the long sums accurate with few registers. Adding to -0 costs nothing.
+    Floats step_mass = -Floats{}, step_moment = -Floats{};
     for (int w = 0; w < kWays; w++) {
-      Floats d = larger(splat(kFloor), load<Floats>(chunk + i + w * kLanes) - reference);
-      Floats e = exponential(d);
-      mass[w] += e;
-      moment[w] += d * e;
+      const Floats d = larger(splat(kFloor), read<dtype>(values, w * kLanes) - reference), e = exponential(d);
+      excess = (Ints)d > excess ? (Ints)d : excess;
+      step_mass += e;
+      step_moment += d * e;
     }
+    mass += step_mass, moment += step_moment;
   }
-  return {total(mass), total(moment)};
+  return {total(mass), total(moment), highest((Floats)excess)};
+}
+
+TARGET ExpSums exp_sums(const void* values, Dtype dtype, int n, float reference, const void* next) {
+  const auto run = dtype == Dtype::fp32   ? exp_sums_as<Dtype::fp32>
+                   : dtype == Dtype::fp16 ? exp_sums_as<Dtype::fp16>
+                                          : exp_sums_as<Dtype::bf16>;
+  return run(static_cast<const char*>(values), n, reference, reinterpret_cast<uintptr_t>(next));
 }
 
 TARGET double to_weights(float* chunk, int n, float reference, float scale) {

@@ -40,25 +40,36 @@ TARGET inline Floats unfused(Floats product) {
   return product;
 }
 
-// Lanes add at most kChunk / kStep terms each in fp32; all beyond that is summed in double.
-TARGET inline double total(const Floats (&ways)[kWays]) {
-  Floats v = (ways[0] + ways[1]) + (ways[2] + ways[3]);
-  double sums[4] = {};
-  for (int lane = 0; lane < kLanes; lane++) sums[lane % 4] += v[lane];
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+template <int distance>
+constexpr int partner(int lane) {
+  return lane ^ distance;
 }
+
+// Reductions over the lanes, by pairs, so that few steps wait for each other.
+template <int distance = kLanes / 2>
+TARGET inline float total(Floats v) {
+  if constexpr (distance > 0) return total<distance / 2>(v + shuffle<partner<distance>>(v, v));
+  return v[0];
+}
+
+template <int distance = kLanes / 2>
+TARGET inline float highest(Floats v) {
+  if constexpr (distance > 0) return highest<distance / 2>(larger(v, shuffle<partner<distance>>(v, v)));
+  return v[0];
+}
+
+// Only a chunk is summed in fp32. Callers add the chunks in double.
+TARGET inline double total(const Floats (&ways)[kWays]) { return total((ways[0] + ways[1]) + (ways[2] + ways[3])); }
 
 TARGET inline float highest(const Floats (&ways)[kWays]) {
-  Floats v = larger(larger(ways[0], ways[1]), larger(ways[2], ways[3]));
-  float best = v[0];
-  for (int lane = 1; lane < kLanes; lane++) best = v[lane] > best ? v[lane] : best;
-  return best;
+  return highest(larger(larger(ways[0], ways[1]), larger(ways[2], ways[3])));
 }
 
-// exp(d) for kFloor <= d <= 0, as 2^n * 2^f with n whole and |f| <= 1/2. The polynomial is a minimax fit
+#ifndef HAS_OWN_EXPONENTIAL
+// exp(d) for |d| <= -kFloor, as 2^n * 2^f with n whole and |f| <= 1/2. The polynomial is a minimax fit
 // of 2^f (relative error 1e-7) with a constant term of exactly 1, so that equal logits weigh exactly 1.
 TARGET inline Floats exponential(Floats d) {
-  constexpr float kLog2e = 1.44269504f, kRound = 0x1.8p23f;
+  constexpr float kRound = 0x1.8p23f;
   Floats rounded = d * kLog2e + kRound;  // leaves n in the low mantissa bits
   Floats f = d * kLog2e - (rounded - kRound);
   Floats p = 1.32647273e-3f * f + 9.67151299e-3f;
@@ -68,6 +79,7 @@ TARGET inline Floats exponential(Floats d) {
   p = p * f + 1.0f;
   return (Floats)((Bits)p + ((Bits)rounded << 23));
 }
+#endif
 
 template <Dtype dtype>
 TARGET inline Floats read(const char* values, int index) {

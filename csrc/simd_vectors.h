@@ -28,12 +28,18 @@
 
 namespace dlmfast {
 
+constexpr float kLog2e = 1.44269504f;
+
 // 128-bit vectors: SSE2 on x86-64, NEON on AArch64, and scalar code where the compiler knows neither.
 namespace baseline {
 #define TARGET
 VECTOR_TYPES(4)
 // In every target `larger` returns b when either is NaN.
+#if defined(__x86_64__)
+inline Floats larger(Floats a, Floats b) { return _mm_max_ps(a, b); }
+#else
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+#endif
 inline Floats from_bf16(Halves h) { return (Floats)(__builtin_convertvector(h, Bits) << 16); }
 inline Floats from_fp16(Halves h) {
   Bits bits = __builtin_convertvector(h, Bits), size = bits & 0x7fff;
@@ -77,7 +83,32 @@ TARGET inline Floats from_bf16(Halves h) {
 }
 TARGET inline Floats from_fp16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 TARGET inline Halves to_fp16(Floats v) { return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT); }
+
+// 2^f = kLeading * ((f + kLinear) * f + kConstant) for 0 <= f <= 1/32: a minimax fit, with a relative error of 7e-8.
+// At 0 it rounds to exactly 1, so that equal logits weigh exactly 1.
+constexpr double kLeading = 0.24265268076488022;
+constexpr float kLinear = 2.8564436f, kConstant = 4.1211166f;
+
+struct Powers {
+  float values[32] = {};  // kLeading * 2^(i / 32)
+  constexpr Powers() {
+    double power = kLeading;
+    for (float& value : values) value = static_cast<float>(power), power *= 1.0218971486541166;
+  }
+};
+inline constexpr Powers kPowers;
+
+// exp(d) as 2^floor(t) * 2^(i / 32) * 2^f, for t = d * log2(e). A table in two registers halves the multiplications.
+#define HAS_OWN_EXPONENTIAL
+TARGET inline Floats exponential(Floats d) {
+  constexpr int kDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+  const Floats t = d * kLog2e, f = _mm512_maskz_reduce_ps(0xffff, t, 5 << 4 | kDown);
+  const __m512i i = (__m512i)_mm512_maskz_add_round_ps(0xffff, t, _mm512_set1_ps(0x1.8p18f), kDown);  // in the low bits
+  const Floats power = _mm512_permutex2var_ps(_mm512_loadu_ps(kPowers.values), i, _mm512_loadu_ps(kPowers.values + 16));
+  return _mm512_maskz_scalef_ps(0xffff, power * ((f + kLinear) * f + kConstant), t);
+}
 #include "simd_body.h"
+#undef HAS_OWN_EXPONENTIAL
 #undef TARGET
 }  // namespace avx512
 #endif

@@ -1,0 +1,17 @@
+#include "truncate.h"
+
+#include "threads.h"
+
+#define SIMD_BODY "truncate_body.h"
+#include "simd_each.h"
+
+namespace dlmfast {
+
+void truncate(const TruncateJob& job, const std::string& target, int threads) {
+  const Target& chosen = find_target(target);
+  const auto run = FOR_TARGET(chosen, truncate_row);
+  for_each(job.rows, job.vocab, 2 * round_up(job.vocab, kGroup), threads,
+           [&](int64_t row, float* scratch) { run(job, job.logits + row * job.row_stride, scratch); });
+}
+
+}  // namespace dlmfast
