@@ -13,10 +13,15 @@ constexpr int kPanelWords = 128;
 constexpr int64_t kSpanBytes = 256 << 10;
 
 struct Plan {
-  int64_t row_bytes;  // of x and of the weight
-  int64_t words;      // in a row, with zeros up to a whole cache line
-  int64_t span;       // the words of each token that fit kSpanBytes
-  float* packed;      // [groups, words + 1, lanes]
+  int64_t row_bytes;    // of x and of the weight
+  int64_t words;        // in a row, with zeros up to a whole cache line
+  int64_t span;         // the words of each token that fit kSpanBytes
+  float* packed;        // [groups, words + 1, lanes]
+  int64_t full_groups;  // those of `lanes` tokens, which come before those of one
+
+  int64_t first_token(int64_t group, int lanes) const {
+    return group < full_groups ? group * lanes : full_groups * lanes + (group - full_groups);
+  }
 };
 
 struct Loops {
@@ -39,14 +44,16 @@ void matmul(const MatmulJob& job, const std::string& target, int threads) {
   const Loops& loops = FOR_TARGET(chosen, loops_for)(job, chosen.dot_product);
   if (!job.tokens || !job.outputs) return;
 
-  // The tokens are split evenly, into blocks of whole tiles.
-  const int64_t groups = round_up(job.tokens, loops.lanes) / loops.lanes;
+  Plan plan;
+  // A last group that is more than half full is padded.
+  plan.full_groups = (job.tokens + loops.lanes / 2 - 1) / loops.lanes;
+  const int64_t groups = plan.full_groups + std::max<int64_t>(0, job.tokens - plan.full_groups * loops.lanes);
+  // The groups are split evenly, into blocks of whole tiles.
   const int64_t token_blocks = round_up(job.tokens, kBlockTokens) / kBlockTokens;
   const int64_t block_groups = round_up(groups, 2 * token_blocks) / token_blocks;
   const int64_t output_blocks = round_up(job.outputs, kBlockOutputs) / kBlockOutputs;
   const int64_t block_tokens = block_groups * loops.lanes;
 
-  Plan plan;
   plan.row_bytes = job.depth * (job.x_scales ? 1 : 2);
   plan.words = round_up(plan.row_bytes, 64) / loops.word_bytes;
   plan.span = round_up(kSpanBytes / 4 / block_tokens, kPanelWords);

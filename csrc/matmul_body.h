@@ -1,7 +1,8 @@
 // The loops of matmul.cpp, compiled once per target, for each kind of product in matmul_products.h.
 //
 // Each lane of a vector is one token, and each word of a weight is broadcast to all lanes. So only the activations,
-// which are small, have to be transposed.
+// which are small, have to be transposed. A few last tokens would leave most lanes idle, so each is a group of its own,
+// whose lanes hold consecutive words.
 
 // 16-bit floats, widened: a word is one fp32 value.
 template <Dtype dtype>
@@ -51,23 +52,25 @@ TARGET inline Bits words_at(const char* row, int64_t word, int64_t bytes) {
   return Product::words(tail);
 }
 
-// Transposes one group of kLanes tokens into the plan's `packed`. After its words comes the start of its sums.
+// Writes one group of tokens to the plan's `packed`. After its words comes the start of its sums.
 template <class Product>
 TARGET void pack_group(const MatmulJob& job, const Plan& plan, int64_t group) {
-  Bits *to = reinterpret_cast<Bits*>(plan.packed) + group * (plan.words + 1), offsets = {};
-  for (int64_t word = 0; word < plan.words; word += kLanes) {
+  Bits *const packed = reinterpret_cast<Bits*>(plan.packed) + group * (plan.words + 1), *to = packed, offsets = {};
+  const int64_t first = plan.first_token(group, kLanes);
+  const int count = group < plan.full_groups ? kLanes : 1;
+  for (int64_t word = 0; word < plan.words; word += kLanes, to += count) {
     Bits square[kLanes];
-    for (int lane = 0; lane < kLanes; lane++) {
-      const int64_t token = std::min(group * kLanes + lane, job.tokens - 1);
+    for (int lane = 0; lane < count; lane++) {
+      const int64_t token = std::min(first + lane, job.tokens - 1);
       square[lane] = words_at<Product>(static_cast<const char*>(job.x) + token * plan.row_bytes, word, plan.row_bytes);
     }
-    transpose(square);
-    for (int i = 0; i < kLanes; i++) {
-      to[word + i] = square[i];
+    if (count > 1) transpose(square);
+    for (int i = 0; i < count; i++) {
+      to[i] = square[i];
       if (Product::kOffset) offsets = Product::add(offsets, Bits{} + Product::kOffset, square[i]);
     }
   }
-  to[plan.words] = -offsets;
+  packed[plan.words] = -offsets;
 }
 
 template <class Product>
@@ -92,7 +95,8 @@ TARGET inline void fill_panel(const MatmulJob& job, const Plan& plan, int64_t ou
 // Adds the panel's products with kGroups groups of tokens to `sums` [groups, kBlockOutputs]. Meanwhile it prefetches
 // the panel at `ahead`, a line at a time, so that reading the weights overlaps with the arithmetic.
 template <class Product, int kGroups>
-TARGET inline void multiply_tile(const Plan& plan, const Panel& panel, const Bits* x, Bits* sums, uintptr_t ahead) {
+TARGET __attribute__((noinline)) void multiply_tile(const Plan& plan, const Panel& panel, const Bits* x, Bits* sums,
+                                                    uintptr_t ahead) {
   Bits tile[kGroups][kRows];
   for (int g = 0; g < kGroups; g++)
 #pragma GCC unroll 12
@@ -118,15 +122,39 @@ TARGET inline void multiply_tile(const Plan& plan, const Panel& panel, const Bit
     for (int row = 0; row < kRows; row++) sums[g * kBlockOutputs + row] = tile[g][row];
 }
 
+// The same for a group of one token.
+template <class Product>
+TARGET inline void multiply_token(const Plan& plan, const Panel& panel, const Bits* x, Bits* sums, uintptr_t ahead) {
+  Bits tile[kRows];
+#pragma GCC unroll 12
+  for (int row = 0; row < kRows; row++) tile[row] = sums[row];
+  for (int i = 0; i < panel.length; i += kLanes, x++) {
+    uintptr_t next = ahead + i * kWordBytes<Product>;
+#pragma GCC unroll 12
+    for (int row = 0; row < kRows; row++, next += plan.row_bytes) {
+      if (i * kWordBytes<Product> % 64 == 0) __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+      tile[row] = Product::add(tile[row], load<Bits>(&panel.words[row][i]), *x);
+    }
+  }
+#pragma GCC unroll 12
+  for (int row = 0; row < kRows; row++) sums[row] = tile[row];
+}
+
 // Scales one group's sums for a block of outputs, adds the bias, and writes them by token.
-TARGET void write_group(const MatmulJob& job, const Bits* sums, int64_t first_token, int64_t first, int64_t end) {
+TARGET void write_group(const MatmulJob& job, const Plan& plan, const Bits* sums, int64_t group, int64_t first,
+                        int64_t end) {
+  const bool full = group < plan.full_groups;
+  const int64_t first_token = plan.first_token(group, kLanes),
+                end_token = std::min(first_token + (full ? kLanes : 1), job.tokens);
   for (int64_t output = first; output < end; output += kLanes) {
     Bits square[kLanes];
     for (int i = 0; i < kLanes; i++) square[i] = sums[output - first + i];
     transpose(square);
+    for (int i = 1; i < kLanes && !full; i++)
+      square[0] = job.x_scales ? square[0] + square[i] : (Bits)((Floats)square[0] + (Floats)square[i]);
     const Floats scales = job.x_scales ? read({job.weight_scales, Dtype::fp32}, output, end) : Floats{};
     const Floats bias = job.bias.data ? read(job.bias, output, end) : Floats{};
-    for (int64_t token = first_token; token < std::min(first_token + kLanes, job.tokens); token++) {
+    for (int64_t token = first_token; token < end_token; token++) {
       const Bits sum = square[token - first_token];
       Floats v = (Floats)sum;
       if (job.x_scales) v = unfused(__builtin_convertvector((Ints)sum, Floats) * job.x_scales[token] * scales);
@@ -164,20 +192,24 @@ TARGET void multiply_block(const MatmulJob& job, const Plan& plan, int64_t first
     for (int i = 0; i < kBlockOutputs; i++) sums[g * kBlockOutputs + i] = x[g * x_stride + plan.words];
 
   Panel panel;
+  const int64_t full = std::min(groups, plan.full_groups - first_group);
   for (int64_t start = 0; start < plan.words; start += plan.span) {
     const int64_t stop = std::min(start + plan.span, plan.words);
     for (int64_t output = first; output < end; output += kRows)
       for (int64_t word = start; word < stop; word += kPanelWords) {
         fill_panel<Product>(job, plan, output, word, panel);
         const uintptr_t ahead = next_panel<Product>(job, plan, first, start, output, word);
-        for (int64_t g = 0; g < groups; g += 2) {
-          const auto multiply = g + 1 < groups ? multiply_tile<Product, 2> : multiply_tile<Product, 1>;
-          multiply(plan, panel, x + g * x_stride + word, sums + g * kBlockOutputs + output - first, ahead);
-        }
+        Bits* own = sums + (output - first);
+        int64_t g = 0;
+        for (; g + 1 < full; g += 2)
+          multiply_tile<Product, 2>(plan, panel, x + g * x_stride + word, own + g * kBlockOutputs, ahead);
+        for (; g < full; g++)
+          multiply_tile<Product, 1>(plan, panel, x + g * x_stride + word, own + g * kBlockOutputs, ahead);
+        for (; g < groups; g++)
+          multiply_token<Product>(plan, panel, x + g * x_stride + word / kLanes, own + g * kBlockOutputs, ahead);
       }
   }
-  for (int64_t g = 0; g < groups; g++)
-    write_group(job, sums + g * kBlockOutputs, (first_group + g) * kLanes, first, end);
+  for (int64_t g = 0; g < groups; g++) write_group(job, plan, sums + g * kBlockOutputs, first_group + g, first, end);
 }
 
 template <class Product>
