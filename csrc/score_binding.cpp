@@ -42,20 +42,15 @@ void score_arrays(const py::array& logits, const Dense<int64_t>& source, int64_t
   score(job, out, target, threads);
 }
 
-void truncate_arrays(py::array_t<float> logits, float scale, std::optional<double> top_p, std::optional<int64_t> top_k,
+void truncate_arrays(py::array_t<float> logits, float scale, std::optional<double> top_p, int64_t top_k,
                      const std::string& target, int threads) {
   require(logits.ndim() == 2 && last_axis(logits) <= kMaxLength, "logits must be [rows, vocabulary]");
   const py::ssize_t rows = logits.shape(0), vocab = logits.shape(1), item = sizeof(float);
   require(rows == 0 || vocab == 1 || logits.strides(1) == item, "the vocabulary must be contiguous");
-  require(top_p.value_or(1) >= 0 && top_k.value_or(1) > 0, "top_p must not be negative, and top_k must be positive");
+  require(top_p.value_or(1) >= 0 && top_k > 0, "top_p must not be negative, and top_k must be positive");
   // No rounding can make a sum exceed a budget of twice the total.
-  const TruncateJob job{logits.mutable_data(),
-                        rows,
-                        vocab,
-                        logits.strides(0) / item,
-                        scale,
-                        top_p.value_or(2),
-                        std::min<int64_t>(top_k.value_or(vocab), vocab)};
+  const TruncateJob job{logits.mutable_data(),          rows, vocab, logits.strides(0) / item, scale, top_p.value_or(2),
+                        std::min<int64_t>(top_k, vocab)};
   py::gil_scoped_release unlocked;
   truncate(job, target, threads);
 }

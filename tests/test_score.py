@@ -10,6 +10,8 @@ from support import BACKENDS, device_of, noise
 
 import dlmfast
 from dlmfast import _native
+from dlmfast.backends.cpu import CpuBackend
+from dlmfast.backends.reference import TorchBackend
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # Each SIMD target is a back end of its own here.
@@ -135,6 +137,39 @@ def test_a_row_with_no_token_to_choose_is_named(score):
 def test_cpu_on_random_rows(vocab, dtype, scale, seed):
     logits = (noise(5, vocab + 1, seed=seed) * scale).to(dtype)
     assert_right(dlmfast.score(logits, "cpu", mask_id=seed % vocab), logits, seed % vocab)
+
+
+@pytest.mark.parametrize("simd", _native.simd_targets())
+def test_rows_that_differ_only_in_order_tie_exactly(simd, monkeypatch):
+    """Which chunks are read in place depends on where the top token is, and must not break a tie."""
+    monkeypatch.setenv("DLMFAST_SIMD", simd)
+    logits = torch.full((4, 20000), -3.3)
+    logits[range(4), [0, 2500, 9000, 19999]] = 9
+    scores = dlmfast.score(logits, "cpu")
+    assert len(set(scores.log_odds.tolist())) == len(set(scores.entropy.tolist())) == 1
+
+
+@pytest.mark.parametrize("rise", [0.5, 1.9, 2.1, 50, 200])
+def test_a_later_runner_up_is_found(score, rise):
+    logits = noise(2, 12000).clamp(max=2)
+    logits[:, 5], logits[0, 7000], logits[1, [3000, 7000]] = 300, 2 + rise, 300
+    assert_right(score(logits), logits)
+
+
+@given(
+    st.sampled_from(_native.simd_targets()),
+    st.integers(1, 5000),
+    st.sampled_from([None, 0.013, 0.51, 0.937]),
+    st.sampled_from([None, 1, 7, 10**30]),
+    st.sampled_from([0.3, 1, 1e30]),
+)
+def test_cpu_truncates_as_a_sort_does(simd, vocab, top_p, top_k, scale):
+    logits = (noise(3, vocab + 2, seed=vocab) * 4).bfloat16().float()  # many ties
+    logits[1, 1::3], logits[2] = -math.inf, -math.inf
+    expected = logits.clone()
+    CpuBackend(simd).truncate(logits[:, :vocab], scale, top_p, top_k)
+    TorchBackend().truncate(expected[:, :vocab], scale, top_p, top_k)
+    assert torch.equal(logits, expected)
 
 
 def test_threads_do_not_change_a_bit():

@@ -15,7 +15,6 @@ from ..policies.rules import Rule
 from ..scoring.buffers import SamplerInput, SamplerOutput
 from ..scoring.scores import BlockScores
 from ..utils.checks import one_of
-from .reference import TorchBackend
 from .token_classes import TokenClasses
 
 
@@ -55,7 +54,8 @@ class CpuBackend:
         return output
 
     def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
-        TorchBackend().truncate(logits, scale, top_p, top_k)
+        vocab = logits.shape[1]
+        _native.truncate(logits.numpy(), scale, top_p, min(top_k or vocab, vocab), self.simd, torch.get_num_threads())
 
     def kl(self, p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
         out = torch.empty(len(p), dtype=torch.float32, device="cpu")

@@ -11,6 +11,7 @@
 #include "matmul.h"
 #include "score.h"
 #include "select.h"
+#include "truncate.h"
 
 using namespace dlmfast;
 
@@ -127,6 +128,17 @@ void test_layer(const std::string& target, int tokens, int half) {
         cache[out.size() + width - 1] == packed.back());
 }
 
+// Equal logits but for a higher last one, of which top-p keeps the first few and top-k all.
+void test_truncate(const std::string& target, int vocab) {
+  std::vector<float> logits(vocab, 0), by_rank;
+  logits.back() = 0.125f;
+  by_rank = logits;
+  truncate({logits.data(), 1, vocab, vocab, 1, 2.6 / (vocab + 0.133), vocab}, target, 2);
+  CHECK(std::count(logits.begin(), logits.end(), -INFINITY) == vocab - 3 && logits[1] == 0 && logits.back() > 0);
+  truncate({by_rank.data(), 1, vocab, vocab, 1, 2, 2}, target, 2);
+  CHECK(std::count(by_rank.begin(), by_rank.end(), -INFINITY) == 0);
+}
+
 // Eighths, whose sums are exact in any order.
 std::vector<float> eighths(size_t size) {
   std::vector<float> values(size);
@@ -234,7 +246,8 @@ int main() {
     for (int half : {1, 7, 8, 33, 384}) test_layer(target, half % 2 ? 3 : 100, half);
     for (Dtype dtype : {Dtype::fp32, Dtype::fp16, Dtype::bf16})
       for (int width : {1, 63, 64, 216}) test_quantize(target, dtype, width);
-    const int shapes[][3] = {{1, 1, 64}, {3, 200, 576}, {33, 97, 1088}, {17, 13, 12288}, {300, 25, 2112}};
+    for (int vocab : {3, 64, 65, 2049}) test_truncate(target, vocab);
+    const int shapes[][3] = {{1, 1, 64}, {3, 200, 576}, {47, 5, 64}, {33, 97, 1088}, {17, 13, 12288}, {263, 25, 2112}};
     for (const auto& [tokens, outputs, depth] : shapes) {
       test_int8_product(target, tokens, outputs, depth);
       for (Dtype dtype : {Dtype::fp16, Dtype::bf16}) test_16_bit_product(target, dtype, tokens, outputs, depth - 3);
