@@ -11,7 +11,7 @@ from support import noise, random_prompts
 
 import dlmfast
 from dlmfast import _native
-from dlmfast.backends import int8_reference, layer_check, layer_cpu
+from dlmfast.backends import int8_reference, layer_check, layer_cpu, onednn
 from dlmfast.models import linear
 from dlmfast.models.int8_linear import Int8Linear
 from dlmfast.models.synthetic import dream_config, llada_config, random_model
@@ -49,8 +49,7 @@ def two_threads():
 @pytest.fixture
 def emulated(monkeypatch):
     """As on a CPU without 16-bit instructions."""
-    for module in (layer_cpu, linear):
-        monkeypatch.setattr(module, "is_emulated", lambda dtype: dtype.itemsize == 2)
+    monkeypatch.setattr(onednn, "is_emulated", lambda dtype: dtype.itemsize == 2)
 
 
 def assert_same(actual, expected):
@@ -113,6 +112,12 @@ def test_16_bit_products_are_computed_in_fp32(simd, two_threads, emulated, dtype
     actual = layer_cpu.linear(x, weight, bias)
     assert actual.dtype == dtype
     torch.testing.assert_close(actual.double(), expected, rtol=torch.finfo(dtype).eps / 2, atol=2e-7 * inputs)
+
+
+@pytest.mark.parametrize("tokens", [0, 3, 4, 33])
+def test_an_fp32_product_with_a_large_plain_weight(tokens):
+    x, weight, bias = noise(tokens, 500), noise(2, 600, 500)[1], noise(600)
+    torch.testing.assert_close(layer_cpu.linear(x, weight, bias), x @ weight.T + bias, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from .. import _native
-from . import attention_reference
+from . import attention_reference, onednn
 from .cpu import simd_target
 from .int8_reference import ROTATION, Quantized
-from .layer_reference import is_emulated
 
 __all__ = ["Attention", "add_norm", "int8_linear", "linear", "quantize", "rope", "swiglu"]
 
@@ -20,17 +19,20 @@ class Attention(attention_reference.Attention):
     def attend(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
     ) -> torch.Tensor:
-        if not is_emulated(queries.dtype):
+        if not onednn.is_emulated(queries.dtype):
             return super().attend(queries, keys, values, mask)
         return super().attend(queries.float(), keys.float(), values.float(), mask).to(queries.dtype)
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    if not is_emulated(weight.dtype):
-        return torch.nn.functional.linear(x, weight, bias)
-    out = x.new_empty((len(x), len(weight)))
-    _call(_native.matmul, x.contiguous(), None, weight.contiguous(), None, bias, out)
-    return out
+    if onednn.is_emulated(weight.dtype):
+        out = x.new_empty((len(x), len(weight)))
+        _call(_native.matmul, x.contiguous(), None, weight.contiguous(), None, bias, out)
+        return out
+    # F.linear is as fast on up to three rows, and takes up to twice as long on 4 to 32.
+    if len(x) > 3 and weight.numel() >= onednn.MIN_WEIGHTS and onednn.is_faster(weight.dtype):
+        return onednn.linear(x, weight, bias)
+    return torch.nn.functional.linear(x, weight, bias)
 
 
 def int8_linear(x: Quantized, weight: Quantized, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:

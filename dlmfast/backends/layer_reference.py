@@ -6,32 +6,15 @@ the product that follows; the kernels do that without writing the floats.
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
 from .attention_reference import Attention
 from .int8_reference import Quantized, int8_linear, quantize
+from .onednn import is_emulated  # noqa: F401
 
 __all__ = ["Attention", "add_norm", "int8_linear", "linear", "quantize", "rope", "swiglu"]
 
 linear = torch.nn.functional.linear
-
-
-@functools.cache
-def is_emulated(dtype: torch.dtype) -> bool:
-    """Whether this is a 16-bit dtype that this CPU cannot multiply, which torch runs far slower than fp32."""
-    if dtype not in (torch.bfloat16, torch.float16):
-        return False
-    if not torch.backends.mkldnn.is_available():
-        return True
-    if dtype == torch.float16:
-        return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return True
-    # oneDNN claims bf16 on every processor with AVX-512, and emulates it on those without the instructions.
-    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return x86 and not getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
 
 
 def add_norm(

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..backends.layer_reference import is_emulated
+from ..backends import onednn
 
-# A oneDNN call costs tens of microseconds more than F.linear, which a smaller weight does not win back.
-PACK_FROM = 1 << 18
+PACK_FROM = onednn.MIN_WEIGHTS
 
 
 def frozen(tensor: torch.Tensor) -> nn.Parameter:
@@ -32,7 +31,7 @@ class Linear(nn.Module):
 
     def forward(self, x: torch.Tensor, ops: ModuleType) -> torch.Tensor:
         if self.weight.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+            return onednn.linear(x, self.weight, self.bias)
         return ops.linear(x, self.weight, self.bias)
 
     def write_rows(self, start: int, weight: torch.Tensor) -> None:
@@ -64,14 +63,9 @@ class Linear(nn.Module):
 
 
 def _packed(weight: torch.Tensor) -> torch.Tensor:
-    if not weight.is_cpu or weight.numel() < PACK_FROM or not _onednn_takes(weight.dtype):
+    if not weight.is_cpu or weight.numel() < PACK_FROM or not onednn.is_faster(weight.dtype):
         return weight
     return torch.ops.mkldnn._reorder_linear_weight(weight, None)
 
 
-def _onednn_takes(dtype: torch.dtype) -> bool:
-    # Measured on x86 only, so other processors keep F.linear.
-    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (x86 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and not is_emulated(dtype))
+_onednn_takes = onednn.is_faster
