@@ -18,6 +18,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy dlmfast scripts
+	$(BIN)/lint-imports --no-cache
 
 test-cpp:
 	mkdir -p build

@@ -232,4 +232,26 @@ TARGETS = [
             ("H100: a", gpu("constraint", "ten fields", dtype="bfloat16")),
         )
     ),
+    Target("Host time of a step at batch 1", cpu("engine", "host time"), value("step", 1e3), "<=", 0.27, " ms"),
+    *(
+        Target(
+            f"Lookahead, {case} with `{policy}`: fewer passes with three drafts",
+            cpu("lookahead", case, policy=policy),
+            ratio("0", "3"),
+            ">=",
+            goal,
+        )
+        for case, policy, goal in (
+            ("Sudoku", "topk", 2.13),
+            ("Sudoku", "threshold", 1.04),
+            ("roberta-base", "threshold", 1.74),
+        )
+    ),
+    Target(
+        'CPU decode: time with `lookahead="auto"` over that without',
+        cpu("lookahead", "auto"),
+        ratio("dlmfast", "no lookahead"),
+        "<=",
+        1.03,
+    ),
 ]

@@ -15,10 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .utils.checks import integer, one_of, real, token_id, unknown
-from .utils.limits import MAX_LENGTH
-
-# Drafts in one forward pass, for each request.
-MAX_LOOKAHEAD = 32
+from .utils.limits import MAX_LENGTH, MAX_LOOKAHEAD
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 # Tokens of one sequence: prompt and answer together.
 MAX_LENGTH = 1 << 17
+# Drafts that one forward pass scores for each request.
+MAX_LOOKAHEAD = 32
 # Levels of lists and mappings in any JSON, YAML or TOML.
 MAX_NESTING = 100
 # Characters of a text, JSON, TOML or YAML file that is read whole, and of one row or prompt in a longer file.
