@@ -100,7 +100,7 @@ def test_a_packed_model_copies_casts_and_saves(monkeypatch):
     plain = random_model(config)
     monkeypatch.setattr(linear, "PACK_FROM", 1)
     model = random_model(config)
-    assert model.head.weight.is_mkldnn == linear._onednn_takes(torch.float32)
+    assert model.head.weight.is_mkldnn == linear.onednn.is_faster(torch.float32)
     assert sum(p.numel() for p in model.parameters()) == sum(p.numel() for p in plain.parameters())
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     reloaded = copy.deepcopy(model)

@@ -74,7 +74,7 @@ class Adapter:
         for module, parts in self.parts.items():
             if len(shape := shapes.get(f"{module}.weight", ())) != 2:
                 raise self._error(f"adapts {module!r}, which is no linear layer or embedding of this model")
-            expected = self._part_shapes(module, *shape, is_embedding=module == embedding)
+            expected = self._part_shapes(module, shape[0], shape[1], is_embedding=module == embedding)
             if "lora_B.bias" in expected and f"{module}.bias" not in shapes:
                 raise self._error(f"has lora_bias, which cannot be merged into {module}, a layer without a bias")
             for part in sorted(expected.keys() | parts.keys()):

@@ -125,6 +125,11 @@ def _is_adapter(folder: Path) -> bool:
     return bool(present(folder, [ADAPTER_CONFIG, *ADAPTER_FILES]))
 
 
+def _is_path(name: str) -> bool:
+    """Whether the name cannot be one on the hub."""
+    return name.startswith((".", "/", "~")) or name.count("/") > 1
+
+
 def _base_of(adapter: Path) -> tuple[str, str | None]:
     """The name and revision of the model that an adapter was trained on."""
     config = read_object(adapter / ADAPTER_CONFIG)
@@ -135,7 +140,7 @@ def _base_of(adapter: Path) -> tuple[str, str | None]:
     for folder in (os.path.expanduser(base), os.path.join(adapter, base)):
         if os.path.isdir(folder):
             return folder, None
-    if base.startswith((".", "/", "~")) or base.count("/") > 1:
+    if _is_path(base):
         raise FileNotFoundError(f"{adapter} holds only an adapter, and its base model {base!r} is not there; {advice}")
     return read_name("the base model", base), revision
 
@@ -179,6 +184,8 @@ def _download(source: str, revision: str | None, patterns: list[str]) -> Path:
 def _from_hub(function: str, source: str, **options: Any) -> Path:
     import huggingface_hub
 
+    if _is_path(source):
+        raise FileNotFoundError(f"{source!r} is not a folder")
     try:
         return Path(getattr(huggingface_hub, function)(source, **options))
     except Exception as error:  # the hub's error classes, and its HTTP library, vary between releases

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from ..backends.layer_reference import is_emulated
+from ..backends.onednn import is_emulated
 from ..models.families import FAMILIES
 from ..utils.checks import integer
 from ..utils.limits import MAX_LAYERS

@@ -151,7 +151,7 @@ def with_special_ids(
 
     for key in ("eos_token_id", "eot_token_id"):
         _ids(f"the config's {key}", config.get(key))
-    ends = _ids("the config's end_token_ids", config.get("end_token_ids"))
+    ends: list[Any] = _ids("the config's end_token_ids", config.get("end_token_ids"))
     for path in present(folder, ["generation_config.json"]):
         ends += _ids(f"the eos_token_id in {path}", read_object(path).get("eos_token_id"))
     if config.get("pad_token_id") is not None:

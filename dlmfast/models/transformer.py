@@ -119,7 +119,7 @@ class Transformer(nn.Module):
         attention = ops.Attention(batch.spans[0], batch.key_counts, batch.max_queries[0])
         # Without a cache, each layer's keys and values overwrite those of the layer before.
         scratch = x.new_empty((2, arch.kv_heads, len(x), arch.head_dim)) if batch.kv_cache is None else None
-        caches = [scratch] * arch.layers if batch.kv_cache is None else batch.kv_cache
+        caches: Any = [scratch] * arch.layers if batch.kv_cache is None else batch.kv_cache
 
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             packed = layer.qkv(ops.add_norm(x, update, layer.attention_norm, eps, int8), ops)
