@@ -26,7 +26,7 @@ def classes_kernel(
     members_ptr: tl.tensor,
     first_member_ptr: tl.tensor,
     row_stride: tl.tensor,
-    count: int,
+    count: tl.tensor,
     classes: int,
     scale: float,
     ROWS: tl.constexpr,

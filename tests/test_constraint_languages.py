@@ -229,9 +229,9 @@ def test_tokens_lead_where_their_bytes_do():
     tokens = [bytes(generator.choices(b"abcd\xc3\xa9", k=generator.randint(1, 4))) for _ in range(300)] + [None]
     automaton = from_bytes(language.table, language.final, tokens)
     moves = {(source, which): target for source, which, target in automaton.edges.T.tolist()}
-    for start, (token, which) in itertools.product(range(len(language.final)), zip(tokens, automaton.token_class)):
+    for start, (index, token) in itertools.product(range(len(language.final)), enumerate(tokens)):
         state = start if token else -1
         for byte in token or b"":
             state = language.table[state, byte] if state >= 0 else -1
-        assert moves.get((start, which), -1) == state
+        assert moves.get((start, automaton.token_class[index]), -1) == state
     assert len(np.unique(automaton.token_class)) < 40

@@ -95,6 +95,13 @@ def test_every_family_gives_valid_answers(name):
     decode_and_check(name, ["regex", "json_schema"], temperature=1.0, policy="dico", stop_at_eos=False)
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_lookahead_gives_the_same_answers(temperature):
+    options = {"policy": "topk", "temperature": temperature, "cache": "dual"}
+    plain, ahead = (decode_and_check("llada-tiny", list(SOURCES), lookahead=n, **options) for n in (0, 3))
+    assert torch.equal(plain.tokens, ahead.tokens)
+
+
 def test_rows_with_different_constraints_or_none_decode_as_they_do_alone():
     model, tokenizer = family("dream-tiny")
     constraints = [None, *(dlmfast.Constraint(tokenizer, **{kind: value}) for kind, value in SOURCES.items())]

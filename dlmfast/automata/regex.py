@@ -91,12 +91,12 @@ class _Translator:
             raise ValueError(f"the {self.name} has {UNSUPPORTED[kind]}, which is not supported")
 
         if kind in ("MAX_REPEAT", "MIN_REPEAT"):  # greedy or lazy, the full matches are the same
-            body = self.repeat(*value, flags)
+            body = self.repeat(flags, *value)
         else:
             body = self.one_character(kind, value, flags)
         return None if body is None else f"{before or ''}{body}{after or ''}"
 
-    def repeat(self, least: int, most: int, inner: Any, flags: int) -> str | None:
+    def repeat(self, flags: int, least: int, most: int, inner: Any) -> str | None:
         body = self.sequence(list(inner), flags, None, None)
         if body is None:
             return None if least else ""

@@ -37,7 +37,7 @@ FORMATS = {
 
 def bounded_number(schema: dict[str, Any], integer: bool) -> str | None:
     """The numbers within the schema's BOUNDS; None if there is none."""
-    options = []
+    options: list[str] = []
     for decimals in range(1 if integer else DECIMALS + 1):
         # In units of the last decimal, the numbers are a range of integers.
         bound = {name: Fraction(str(schema[name])) * 10**decimals for name in BOUNDS if name in schema}
