@@ -1,22 +1,12 @@
 // The loops of score_classes. constraint_classes.cpp includes this once per target.
 
-TARGET inline int first_index_of(const float* chunk, int n, float value) {
-  // Backwards, so that each lane ends with its lowest match.
-  Ints found = Ints{} + kChunk;
-  for (int i = (n - 1) / kLanes * kLanes; i >= 0; i -= kLanes)
-    found = load<Floats>(chunk + i) == splat(value) ? Ints{} + i : found;
-  int first = n - 1;
-  for (int lane = 0; lane < kLanes; lane++) first = std::min(first, found[lane] + lane);
-  return first;
-}
-
 // Adds a padded chunk whose maximum is `peak`. Returns the index of the class's new best logit, or -1.
 // Meanwhile it prefetches from the address `ahead` on, unless that is 0.
 TARGET inline int add_chunk(ClassSum& sum, float* chunk, int n, float peak, float scale, uintptr_t ahead, int bytes) {
   int at = -1;
   if (peak > sum.best) {
     // The former best takes the new one's slot, and so joins the others.
-    at = first_index_of(chunk, n, peak);
+    at = first_equal(chunk, n, peak);
     chunk[at] = sum.best;
     sum.best = peak;
     peak = maximum(chunk, n);

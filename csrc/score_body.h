@@ -1,15 +1,5 @@
 // The loops of score.cpp, compiled once per target.
 
-TARGET int first_equal(const float* chunk, int n, float value) {
-  // Backwards, so that each lane ends with its lowest match.
-  Ints found = Ints{} + kChunk;
-  for (int i = (n - 1) / kLanes * kLanes; i >= 0; i -= kLanes)
-    found = load<Floats>(chunk + i) == splat(value) ? Ints{} + i : found;
-  int first = n - 1;
-  for (int lane = 0; lane < kLanes; lane++) first = std::min(first, found[lane] + lane);
-  return first;
-}
-
 template <Dtype dtype>
 TARGET ExpSums exp_sums_as(const char* values, int n, float reference, uintptr_t next) {
   Floats mass = {}, moment = {};

@@ -162,3 +162,13 @@ TARGET inline float widen(const void* values, Dtype dtype, int n, float* chunk) 
   if (dtype == Dtype::fp16) return widen_as<Dtype::fp16>(bytes, n, chunk);
   return widen_as<Dtype::bf16>(bytes, n, chunk);
 }
+
+TARGET inline int first_equal(const float* chunk, int n, float value) {
+  // Backwards, so that each lane ends with its lowest match.
+  Ints found = Ints{} + kChunk;
+  for (int i = (n - 1) / kLanes * kLanes; i >= 0; i -= kLanes)
+    found = load<Floats>(chunk + i) == splat(value) ? Ints{} + i : found;
+  int first = n - 1;
+  for (int lane = 0; lane < kLanes; lane++) first = std::min(first, found[lane] + lane);
+  return first;
+}
