@@ -131,7 +131,8 @@ def write_smollm_as_llada(folder):
     save_file(renamed, folder / "model.safetensors")
     config = llada_config(576, 30, 9, 1536, 49152) | {"n_kv_heads": 3, "weight_tying": True, "rope_theta": 1e5}
     (folder / "config.json").write_text(json.dumps(config))
-    shutil.copy(source / "tokenizer.json", folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(source / name, folder)
 
 
 def as_q8_0(x):

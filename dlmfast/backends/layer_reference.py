@@ -10,7 +10,6 @@ import torch
 
 from .attention_reference import Attention
 from .int8_reference import Quantized, int8_linear, quantize
-from .onednn import is_emulated  # noqa: F401
 
 __all__ = ["Attention", "add_norm", "int8_linear", "linear", "quantize", "rope", "swiglu"]
 

@@ -66,6 +66,3 @@ def _packed(weight: torch.Tensor) -> torch.Tensor:
     if not weight.is_cpu or weight.numel() < PACK_FROM or not onednn.is_faster(weight.dtype):
         return weight
     return torch.ops.mkldnn._reorder_linear_weight(weight, None)
-
-
-_onednn_takes = onednn.is_faster
