@@ -69,6 +69,20 @@ GAINS = {
     },
 }
 
+# The groups of records that are listed as they are, and their headings.
+FEATURES = {
+    "engine step": "A step of `Engine` with the dual cache",
+    "engine": "The host's share of a step",
+    "int8": "int8 and 16-bit weights",
+    "families": "The block-causal and mixture-of-experts families",
+    "lookahead": "Lookahead: forward passes by the number of drafts, and the cost of `auto`",
+    "constraint": "A constraint's added work in a step",
+    "constrained sudoku": "Sudoku under a constraint",
+    "transducer": "`TransducedLM`",
+    "server": "The server",
+}
+NOT_THE_CASE = ("group", "device", "threads", "tiny", "failed", "seconds", "bytes", "values")
+
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [headings, ["---"] * len(headings), *rows]
@@ -77,6 +91,19 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def ms(seconds: float | None) -> str:
     return "did not run" if seconds is None else f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:,.0f}"
+
+
+def describe_case(record: Record) -> str:
+    facts = {name: value for name, value in record.items() if name not in NOT_THE_CASE}
+    return ", ".join(str(value) if name in ("case", "model") else f"{name} {value}" for name, value in facts.items())
+
+
+def describe_figures(record: Record) -> str:
+    figures = [f"{name}: {ms(time)} ms" for name, time in record.get("seconds", {}).items()]
+    figures += [f"{name}: {size / 1e6:,.1f} MB" for name, size in record.get("bytes", {}).items()]
+    values = record.get("values", {}).items()
+    figures += [f"{name}: {value:,.0f}" if value >= 1000 else f"{name}: {value:.3g}" for name, value in values]
+    return "<br>".join(figures)
 
 
 def page(runs: dict[str, dict[str, Any]], folder: Path | None) -> str:
@@ -112,6 +139,10 @@ def machine_section(name: str, run: dict[str, Any], folder: Path | None) -> Iter
     versions = ", ".join(f"{package} {version}" for package, version in run["versions"].items() if version)
     yield f"## {title}\n\n{hardware['cores']} cores. Commit `{run['commit']}`, {run['date']}; {versions}.\n"
     yield from decode_tables(records)
+    for group, title in FEATURES.items():
+        if found := select(records, group=group):
+            yield f"### {title}\n"
+            yield table(["Case", "Figures"], [[describe_case(record), describe_figures(record)] for record in found])
 
     if steps := select(records, group="steps"):
         yield "### A step, and the decision's share of it\n"

@@ -1,4 +1,4 @@
-"""Builds dlmfast, runs its GPU tests, then its benchmarks: offline, from a bare checkout, in under ten minutes.
+"""Builds dlmfast, times a step, then runs its GPU tests and other benchmarks: offline, in under ten minutes.
 
     python benchmarks/gpu_check.py --out DIR
 
@@ -9,49 +9,49 @@ packages. DIR gets a log for each stage, summary.json and results.json, all writ
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
+from typing import IO
 
 ROOT = Path(__file__).resolve().parent.parent
-TEST_FILES = [
-    "backends",
-    "graphs",
-    "model",
-    "policies",
-    "compat",
-    "compat_dream",
-    "score",
-    "unmask",
-    "sampling",
-    "decode",
-]
+GPU_TESTS = r"BACKENDS|mark\.(kernels|gpu)"
+# A fallback to the reference or to eager steps is a warning for users, and an error here.
+STRICT = ["-W", "error:dlmfast is using", "-W", "error:a step runs eagerly"]
+# What is printed while a stage runs: failures, and the verdicts on targets.
+SHOWN = re.compile(r"^(FAILED|ERROR|met |missed )|\] (FAILED|ERROR) |::.* (FAILED|ERROR) ")
 
 
 def stages(out: Path, site: Path, rehearse: bool) -> list[tuple[str, int, list[object]]]:
-    """Name, the second of the run by which it must have ended, and Python's arguments."""
-    pytest = ["-m", "pytest", "-p", "no:cacheprovider", "-v", "--tb=short"]
-    tests = [*pytest, *(ROOT / "tests" / f"test_{name}.py" for name in TEST_FILES), "-m", "kernels or gpu"]
+    """Name, the second of the run by which it must have ended, and Python's arguments. The headline comes first."""
+    pytest = ["-m", "pytest", "-p", "no:cacheprovider", "-v", "--tb=short", *STRICT]
+    # Only the files with GPU tests, since the others import extras that this machine may lack.
+    files = [path for path in sorted(ROOT.glob("tests/test_*.py")) if re.search(GPU_TESTS, path.read_text("utf-8"))]
+    tests = [*pytest, *files, "-m", "kernels or gpu"]
     bench = [*pytest, f"--results={out / 'results.json'}", "-m", "not hub", "--benchmark-quiet"]
     if rehearse:
         tests += ["-k", "test_cached_logits or test_order_among"]
         bench += ["--tiny", "--device=cpu"]
     elif importlib.util.find_spec("xdist"):
-        tests += ["-n", min(8, os.cpu_count() or 1)]  # most of their time goes to compiling kernels
+        tests += ["-n", min(14, os.cpu_count() or 1), "--dist=worksteal"]  # most of their time goes to compiling
     install = ["-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps", "--target", site, ROOT]
     return [
         ("build", 90, install),
-        ("doctor", 180, ["-m", "dlmfast", "doctor"]),
-        ("tests", 320, tests),
-        ("decode", 470, [*bench, ROOT / "benchmarks" / "bench_decode.py"]),
-        ("kernels", 565, [*bench, ROOT / "benchmarks" / "bench_kernels.py"]),
-        ("memory", 585, [*bench, ROOT / "benchmarks" / "bench_memory.py"]),
+        ("steps", 240, [*bench, ROOT / "benchmarks" / "bench_gpu.py"]),
+        ("tests", 400, tests),
+        ("doctor", 450, ["-m", "dlmfast", "doctor"]),
+        ("decode", 530, [*bench, ROOT / "benchmarks" / "bench_decode.py"]),
+        ("kernels", 575, [*bench, ROOT / "benchmarks" / "bench_kernels.py"]),
+        ("memory", 590, [*bench, ROOT / "benchmarks" / "bench_memory.py"]),
     ]
 
 
@@ -59,25 +59,41 @@ def run(arguments: list[object], log: Path, site: Path, seconds: float) -> str:
     # The working folder is not the checkout, whose unbuilt source would shadow the installed copy.
     search = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": search, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
-    with log.open("w") as file:
-        command = [sys.executable, *map(str, arguments)]
-        process = subprocess.Popen(
-            command, stdout=file, stderr=file, cwd=site.parent, env=environment, start_new_session=True
-        )
-        try:
-            return "failed" if process.wait(seconds) else "ok"
-        except subprocess.TimeoutExpired:
-            return "out of time"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+    process = subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        cwd=site.parent,
+        env=environment,
+        start_new_session=True,
+    )
+    copier = threading.Thread(target=copy_output, args=(process.stdout, log))
+    copier.start()
+    try:
+        return "failed" if process.wait(seconds) else "ok"
+    except subprocess.TimeoutExpired:
+        return "out of time"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        copier.join()
+
+
+def copy_output(stream: IO[str], log: Path) -> None:
+    with stream, log.open("w", buffering=1) as file:
+        for line in stream:
+            file.write(line)
+            if SHOWN.search(line):
+                print(f"    {line.rstrip()[:200]}", flush=True)
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("build/gpu-check"), help="default: build/gpu-check")
     parser.add_argument("--rehearse", action="store_true", help="every stage at tiny sizes, without a GPU")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="STAGE", help="stages to leave out, such as: decode")
     arguments = parser.parse_args(argv)
     out = arguments.out.resolve()
     if (out / "summary.json").exists():
@@ -92,6 +108,8 @@ def main(argv: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         site = Path(scratch, "site")
         for name, deadline, command in stages(out, site, arguments.rehearse):
+            if name in arguments.skip:
+                continue
             began = time.monotonic()
             # A rehearsal may share a slow machine with other tests, so there the limits only guard against a hang.
             allowed = 600 if arguments.rehearse else started + deadline - began
@@ -99,9 +117,6 @@ def main(argv: list[str] | None = None) -> int:
             summary = {"format": "dlmfast-gpu-check", "version": 1, "rehearsal": arguments.rehearse, "stages": outcomes}
             (out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
             print(f"{name:<9}{outcomes[name]:<13}{time.monotonic() - began:4.0f} s  {out / name}.log", flush=True)
-            lines = (out / f"{name}.log").read_text(errors="replace").splitlines()
-            for line in [line for line in lines if line.startswith(("FAILED", "ERROR", "met ", "missed "))][:20]:
-                print(f"    {line[:200]}", flush=True)
     return int(set(outcomes.values()) != {"ok"})
 
 

@@ -206,8 +206,23 @@ TARGETS = [
         100,
         " µs",
     ),
+    *(
+        Target(
+            f"H100 LLaDA-8B: a dual-cache step in {weights}",
+            gpu("engine step", "step", model="LLaDA-8B", weights=weights),
+            value("cached step", 1e3),
+            "<=",
+            goal,
+            " ms",
+        )
+        for weights, goal in (("bf16", 6), ("int8", 4))
+    ),
     Target(
-        "H100 LLaDA-8B: a dual-cache step", gpu("steps", "dual", model="LLaDA-8B"), value("step", 1e3), "<=", 7, " ms"
+        "H100 LLaDA-8B: a decode at an unseen prompt length, over a seen one",
+        gpu("engine step", "unseen", model="LLaDA-8B", weights="bf16"),
+        ratio("unseen", "seen"),
+        "<=",
+        1.05,
     ),
     Target(
         "H100 LLaDA-8B: an uncached step", gpu("steps", "none", model="LLaDA-8B"), value("step", 1e3), "<=", 32, " ms"

@@ -130,7 +130,8 @@ class Attention:
         # Larger tiles of wide rows would not fit the registers, nor a consumer card's shared memory.
         tile, stages = (64, STAGES) if lanes * queries.element_size() <= 256 else (16, 1)
         unsplit = kv_heads * triton.cdiv(32 * group, tile)
-        splits = min(MAX_SPLITS, triton.next_power_of_2(max(2, triton.cdiv(PROGRAMS, unsplit))))
+        # Narrow heads have little to read, and get fewer splits.
+        splits = min(MAX_SPLITS, lanes // 8, triton.next_power_of_2(max(2, triton.cdiv(PROGRAMS, unsplit))))
         short = min(self.max_queries, SHORT.value)
         tiles = max(triton.cdiv(self.max_queries * group, tile), triton.cdiv(short * group, tile) * splits)
 

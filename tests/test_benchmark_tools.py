@@ -27,11 +27,11 @@ def test_a_gpu_run_fills_in_the_gpu_targets():
     import dashboard
 
     run = copy.deepcopy(store.read(ROOT / "benchmarks" / "results" / "cpu.json"))
-    step = {"group": "steps", "device": "cuda", "case": "dual", "model": "LLaDA-8B", "steps": [0.008]}
-    run |= {"commit": "abc1234", "records": [{**step, "seconds": {"step": 0.008, "decision": 1e-5}}]}
+    step = {"group": "engine step", "device": "cuda", "case": "step", "model": "LLaDA-8B", "weights": "bf16"}
+    run |= {"commit": "abc1234", "records": [{**step, "seconds": {"cached step": 0.008}}]}
     run["hardware"]["gpu"] = "NVIDIA H100"
     page = dashboard.page({"gpu": run}, None)
-    assert "real GPU is `abc1234`, on NVIDIA H100" in page and "| at most 7 ms | 8 ms | **missed**" in page
+    assert "real GPU is `abc1234`, on NVIDIA H100" in page and "| at most 6 ms | 8 ms | **missed**" in page
     assert "| at most 32 ms | not measured |" in page
 
 

@@ -38,9 +38,9 @@ def test_the_layout_does_not_shadow_hugging_faces_kernels_package():
 
 
 def test_the_public_surface():
-    names = "Decision Policy Result RowState Scores Step"
+    names = "Constraint Decision Engine LLM Policy Result RowState Scores Step TransducedLM"
     names += " compat convert decode evaluation generate infill load score unmask"
-    assert dlmfast.__all__ == names.split() and all(getattr(dlmfast, name) for name in names.split())
+    assert sorted(dlmfast.__all__) == names.split() and all(getattr(dlmfast, name) for name in names.split())
 
 
 def test_a_wheel_built_from_the_sdist_is_whole(checkout, tmp_path):
@@ -77,9 +77,9 @@ def test_the_gpu_command_rehearsed_and_its_dashboard(checkout, tmp_path):
     out, scripts = tmp_path / "out", checkout / "benchmarks"
     done = subprocess.run([sys.executable, scripts / "gpu_check.py", "--rehearse", "--out", out])
     assert done.returncode == 0, [log.read_text()[-2000:] for log in out.glob("*.log")]
-    assert list(json.loads((out / "summary.json").read_text())["stages"].values()) == ["ok"] * 6
+    assert list(json.loads((out / "summary.json").read_text())["stages"].values()) == ["ok"] * 7
     groups = {record["group"] for record in json.loads((out / "results.json").read_text())["records"]}
-    assert groups == {"steps", "decode", "score", "decision", "threads", "memory"}
+    assert groups == {"engine step", "steps", "decode", "score", "decision", "threads", "memory"}
 
     subprocess.run([sys.executable, scripts / "dashboard.py", "--results", out, "--docs", out], check=True)
     page = (out / "benchmarks.md").read_text()

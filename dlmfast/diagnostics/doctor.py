@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from .. import backends
 from ..backends import layer_reference, selfcheck
-from ..backends.layer_check import check_layer_kernels
-from ..backends.selfcheck import Mismatch
-from ..engine.api import decode
-from ..models.synthetic import dream_config, llada_config, random_model
+from ..backends.layer_check import check_int8_kernels, check_layer_kernels
+from .decode_check import check_rounded, check_tokens
 
 CPU = torch.device("cpu")
 
@@ -46,7 +43,7 @@ def examine() -> Iterator[Finding]:
                 yield Finding(f"{name} on {device}: {label}", "FAILED", f"{type(error).__name__}: {error}")
 
 
-def _checks(name: str, device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
+def _checks(name: str, device: torch.device) -> Iterator[tuple[str, Callable[[], object]]]:
     backend = backends.resolve(name, device)
     if name == "cpu":
         from .. import _native
@@ -59,25 +56,13 @@ def _checks(name: str, device: torch.device) -> Iterator[tuple[str, Callable[[],
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         if (ops := backends.layer_ops(name, device, dtype)) is not layer_reference:
             yield f"layer kernels, {dtype}", functools.partial(check_layer_kernels, ops, device, dtype)
+            yield f"int8 kernels, {dtype}", functools.partial(check_int8_kernels, ops, device, dtype)
     # In the interpreter a decode takes seconds, so there the fixed-buffer one stands for both.
     if name != "triton" or device != CPU:
-        yield "decoding, eager", functools.partial(_check_decoding, name, device, False)
+        yield "decoding, eager", functools.partial(check_tokens, name, device, False)
     if name != "torch":
         label = "decoding, fixed buffers" if device == CPU else "decoding, CUDA graphs"
-        yield label, functools.partial(_check_decoding, name, device, True)
-
-
-def _check_decoding(name: str, device: torch.device, graphs: bool) -> None:
-    """A padded batch must give what each prompt gives alone on the reference."""
-    prompts = [[3, 1, 4, 1, 5], [9, 2, 6]]
-    models = [llada_config(64, 2, 2, 96, 208), dream_config(64, 2, 4, 2, 96, 208)]
-    settings = [("factor:factor=4", None), ("dico:low=0.2", "dual"), ("topk:k=3", "prefix")]
-    for config, (policy, cache) in itertools.product(models, settings):
-        options: dict[str, Any] = {"gen_length": 6, "block_length": 4, "policy": policy, "cache": cache}
-        model = random_model(config)
-        expected = [decode(model, prompt, backend="torch", **options).tokens[0].tolist() for prompt in prompts]
-        actual = decode(model.to(device), prompts, backend=name, graphs=graphs, **options).tokens.tolist()
-        if actual != expected:
-            raise Mismatch(
-                f"{config['model_type']}, {policy}, cache={cache}: {actual}, but the reference has {expected}"
-            )
+        yield label, functools.partial(check_tokens, name, device, True)
+    if name == "cpu" or (name == "triton" and device != CPU):
+        for weights in ("bfloat16", "int8"):
+            yield f"decoding in {weights}", functools.partial(check_rounded, name, device, weights)
