@@ -27,7 +27,8 @@ def case(request, device, tiny):
     )
     facts = {"model": name, "weights": weights, "prompt": prompt, "answer": answer, "block": block}
     model = random_model(config, device, torch.bfloat16, int8=weights == "int8")
-    return SimpleNamespace(model=model, facts={"group": "engine step", "device": device.type, **facts}, **facts)
+    facts |= {"group": "engine step", "device": device.type}
+    return SimpleNamespace(model=model, facts=facts, prompt=prompt, answer=answer, block=block)
 
 
 def step_times(case, prompt=None, rows=1, lookahead=0, **options):
