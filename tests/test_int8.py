@@ -121,7 +121,9 @@ def test_an_fp32_product_with_a_large_plain_weight(tokens):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_a_16_bit_model_keeps_its_weights_and_is_as_accurate_as_torch(emulated, monkeypatch, dtype):
+@pytest.mark.parametrize("has_mkl", [False, True])
+def test_a_16_bit_model_keeps_its_weights_and_is_as_accurate_as_torch(emulated, monkeypatch, dtype, has_mkl):
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: has_mkl)
     monkeypatch.setattr(linear, "PACK_FROM", 1)
     model, ids = random_model(CONFIGS["dream"], dtype=dtype), torch.arange(40)[None]
     assert {(weight.dtype, weight.is_mkldnn) for weight in model.parameters()} == {(dtype, False)}

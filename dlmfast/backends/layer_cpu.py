@@ -19,7 +19,8 @@ class Attention(attention_reference.Attention):
     def attend(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
     ) -> torch.Tensor:
-        if not onednn.is_emulated(queries.dtype):
+        # With MKL, torch computes 16-bit attention in fp32 itself, and that is faster than widening here.
+        if torch.backends.mkl.is_available() or not onednn.is_emulated(queries.dtype):
             return super().attend(queries, keys, values, mask)
         return super().attend(queries.float(), keys.float(), values.float(), mask).to(queries.dtype)
 
