@@ -148,6 +148,14 @@ def test_few_steps_and_a_threshold_still_finish_every_row(function):
     assert max(count for _, count in alone) <= nfe <= 16
 
 
+@pytest.mark.parametrize("function", FAST)
+def test_fast_dllm_takes_padded_rows(function):
+    model, options = tiny("llada-tiny"), {"gen_length": 8, "block_length": 4, "threshold": 0.5}
+    ids, _ = function(model, [[494, 5, 6], [1, 2, 3]], attention_mask=[[0, 1, 1], [1, 1, 1]], **options)
+    alone = [function(model, [prompt], **options)[0][0].tolist() for prompt in ([5, 6], [1, 2, 3])]
+    assert ids.tolist() == [[494, *alone[0]], alone[1]]
+
+
 def two_way(confidences):
     c = torch.tensor(confidences, dtype=torch.float64)[:, None]
     return Scripted(torch.cat([c, 1 - c, torch.zeros(len(c), 6)], dim=1).log().float())

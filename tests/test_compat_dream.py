@@ -5,7 +5,7 @@ import pytest
 import torch
 from plain import OfficialDream
 from scipy import stats
-from support import BACKENDS, CHECKPOINTS, Scripted, device_of, peaked, random_prompts, tiny
+from support import BACKENDS, CHECKPOINTS, DATA, Scripted, device_of, peaked, random_prompts, tiny
 
 from dlmfast.compat.dream import diffusion_generate
 
@@ -13,6 +13,9 @@ PROMPT = torch.tensor(random_prompts(6))
 GREEDY = {"alg": "entropy", "temperature": 0.0}
 HISTORY = {"return_dict_in_generate": True, "output_history": True}
 MASK = 7
+# From Fast-dLLM's two Dream samplers (NVlabs/Fast-dLLM, 24cc59e) on dream-tiny, in fp32, with ties going to the left.
+# For `eos_penalty` a logits hook added Dream-Coder's term. `masks` is how many each entry of the history holds.
+FORK_CASES = [json.loads(line) for line in (DATA / "dream_fork_cases.jsonl").read_text().splitlines()]
 
 
 def scripted(table, rows=1, **options):
@@ -149,6 +152,64 @@ def test_hooks_may_rewrite_logits_and_tokens():
     assert ids.tolist() == [[42, 2, 11, 11]]
 
 
+@pytest.mark.parametrize("case", FORK_CASES, ids=range(len(FORK_CASES)))
+def test_fast_dllms_and_dream_coders_tokens_alone_and_in_a_batch(case):
+    model, prompt, (longer,) = tiny("dream-tiny"), case["prompt"], random_prompts(10)
+    output = model.diffusion_generate([prompt], **case["kwargs"], **HISTORY)
+    assert output.sequences.tolist() == output.history[-1].tolist() == [prompt + case["expected"]]
+    if "masks" in case:
+        assert [int((x == 504).sum()) for x in output.history] == case["masks"]
+    padding = len(longer) - len(prompt)
+    mask = [[1] * len(longer), [0] * padding + [1] * len(prompt)]
+    batch = model.diffusion_generate([longer, [500] * padding + prompt], attention_mask=mask, **case["kwargs"])
+    assert batch[1].tolist() == [500] * padding + prompt + case["expected"]
+
+
+@pytest.mark.parametrize("case", FORK_CASES[:5], ids=range(5))
+def test_fast_dllms_and_dream_coders_tokens_on_the_official_object(case):
+    options = case["kwargs"] | HISTORY
+    if "block_length" not in options:
+        options["generation_tokens_hook_func"] = lambda step, x, logits: x
+    output = diffusion_generate(OfficialDream(), [case["prompt"]], **options)
+    assert output.sequences.tolist() == [case["prompt"] + case["expected"]]
+    if "masks" in case:
+        assert [int((x == 504).sum()) for x in output.history] == case["masks"]
+
+
+def test_which_keywords_choose_the_cached_sampler():
+    def filled(**options):
+        output = tiny("dream-tiny").diffusion_generate(
+            PROMPT, max_new_tokens=40, steps=2, **GREEDY, **HISTORY, **options
+        )
+        assert 504 not in output.sequences
+        return [(x[0, 6:] != 504).sum().item() for x in output.history]
+
+    assert filled() == filled(dual_cache=False, threshold=0.9) == [19, 40]
+    assert filled(block_length=None) == [1, 40]
+    assert filled(dual_cache=True) == [1, 32, 33, 40]  # blocks of 32, though neither length nor steps divide
+
+
+def test_a_threshold_where_the_steps_do_not_divide_the_masks():
+    table, options = peaked([1] * 5, [9] * 5), {"alg": "confidence_threshold", "temperature": 0.0}
+    assert (scripted(table, steps=2, **options) != MASK).sum((1, 2)).tolist() == [3, 5]
+    assert (scripted(table, steps=7, **options) != MASK).sum((1, 2)).tolist() == [1, 2, 3, 4, 5, 5, 5]
+
+
+def test_the_eos_penalty_fades_with_time():
+    """Token 2 leads by 1. The penalty 3 log(1 - t + eps) is -20.7, -4.1, -2.1 and -0.9 in the four steps."""
+    table = peaked([2] * 8, [6] * 8) + peaked([1] * 8, [5] * 8)
+    history = scripted(table, steps=4, eos_penalty=3.0, pad_token_id=2, **GREEDY)
+    assert sorted(history[-2, 0].tolist()) == [1] * 5 + [MASK] * 3 and history[-1, 0].tolist().count(2) == 3
+    with pytest.raises(ValueError, match="pass pad_token_id"):
+        scripted(table, eos_penalty=3.0)
+
+
+def test_the_special_ids_change_nothing():
+    model, options = tiny("dream-tiny"), {"steps": 4, **GREEDY}
+    ids = {"pad_token_id": 500, "bos_token_id": 1, "eos_token_id": [500, 502]}
+    assert torch.equal(model.diffusion_generate(PROMPT, **options, **ids), model.diffusion_generate(PROMPT, **options))
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -158,6 +219,12 @@ def test_hooks_may_rewrite_logits_and_tokens():
         ({"temperature": -1}, "temperature"),
         ({"alg_temp": -1}, "alg_temp"),
         ({"top_k": 0}, "top_k"),
+        ({"alg": "confidence_threshold", "threshold": "high"}, "threshold must be"),
+        ({"block_length": 0}, "block_length"),
+        ({"block_length": 4, "generation_tokens_hook_func": print}, "calls no hooks"),
+        ({"block_length": 4, "eos_penalty": 1}, "eos_penalty follows Dream's own schedule"),
+        ({"eos_penalty": math.nan}, "eos_penalty must be"),
+        ({"eos_penalty": 1, "pad_token_id": 509}, "pad_token_id 509 is outside"),
         ({"steps": 0}, "steps"),
         ({"max_length": 6}, "max_length"),
         ({"num_return_sequences": 0}, "num_return_sequences"),

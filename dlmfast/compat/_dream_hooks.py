@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from ..engine.wrapped_model import WrappedModel
 from ..models.info import ModelInfo, describe, unwrap
 from ..models.transformer import Transformer
 from ..options import DecodeParams, EngineConfig, split
+from ..policies.base import BasePolicy
+from ..policies.schedules import DreamThresholdSchedule
 
 Hook = Callable[[int | None, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
@@ -48,15 +51,18 @@ class Hooks:
         streams = [new_generator(seed) if draws else None for seed in seeds]
         history = []
         self._call_tokens_hook(None, None)
-        for step in range(params.policy.steps):
+        schedules, last_step = self._schedules(options.pop("policy"), params.mask_id)
+        for step in range(last_step):
+            if step >= params.policy.steps and not (self.grid[self.own] == params.mask_id).any():
+                break
             logits = self._logits(step)
             # The engine is shown padding as a token that is no mask, so that it leaves it alone.
             rows = np.where(self.own, self.grid, int(params.mask_id == 0))
             masks = rows == params.mask_id
             engine = self._engine(logits, masks.any(1), backend)
             requests = [
-                engine.add_infill(row, sampler=sampler, random=stream, first_step=step, **options)
-                for row, stream in zip(rows, streams, strict=True)
+                engine.add_infill(row, policy=schedule, sampler=sampler, random=stream, first_step=step, **options)
+                for row, schedule, stream in zip(rows, schedules, streams, strict=True)
             ]
             for _, result in engine.step():
                 if result.error is not None:
@@ -66,6 +72,14 @@ class Hooks:
             if keep_history:
                 history.append(self._x())
         return history if keep_history else None
+
+    def _schedules(self, schedule: Any, mask_id: int | None) -> tuple[list[BasePolicy], int]:
+        """Each row's schedule, and the most steps that the rows can need."""
+        if not isinstance(schedule, DreamThresholdSchedule):
+            return [schedule] * len(self.grid), schedule.steps
+        # A request of one step cannot remember how many masks its row began with.
+        counts = ((self.grid == mask_id) & self.own).sum(1).tolist()
+        return [dataclasses.replace(schedule, masks=count) for count in counts], schedule.steps + max(counts)
 
     def _engine(self, logits: torch.Tensor, running: np.ndarray, backend: str) -> Engine:
         def model(ids: torch.Tensor) -> torch.Tensor:

@@ -1,28 +1,28 @@
-"""Dream's `diffusion_generate`."""
+"""Dream's `diffusion_generate`, with the keywords that Dream-Coder and Fast-dLLM add to it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..backends.base import Backend
 from ..engine.api import run, submit
+from ..engine.engine import Engine
 from ..engine.processor import resolve_mask_id
 from ..engine.prompts import Prompts, read_prompts
-from ..engine.sampler import Sampler, with_logits
+from ..engine.request import Request
 from ..models.info import ModelInfo, describe
-from ..policies.rules import Rule
-from ..policies.schedules import DreamSchedule
-from ..scoring.buffers import SamplerInput, SamplerOutput
-from ..utils.checks import integer, one_of, real, unknown
+from ..policies.base import BasePolicy
+from ..policies.schedules import DreamBlockSchedule, DreamSchedule, DreamThresholdSchedule
+from ..utils.checks import integer, one_of, real, token_id, unknown
 from ._dream_hooks import Hooks
+from ._dream_sampler import DreamSampler, EosPenalty
 
 __all__ = ["diffusion_generate"]
 
@@ -40,6 +40,10 @@ _SETTINGS: dict[str, Any] = {
     "top_k": 50,
     "num_return_sequences": 1,
     "mask_token_id": None,
+    "pad_token_id": None,  # the token that `eos_penalty` lowers
+    "bos_token_id": None,  # upstream takes these two, and its sampler never reads them
+    "eos_token_id": None,
+    "eos_penalty": 0.0,
     "return_dict_in_generate": False,
     "output_history": False,
 }
@@ -47,11 +51,18 @@ _CALL: dict[str, Any] = {
     "attention_mask": None,
     "generation_logits_hook_func": None,
     "generation_tokens_hook_func": None,
+    "threshold": None,
+    "block_length": None,
+    "dual_cache": False,
     "seed": None,
     "backend": "auto",
     "graphs": None,
 }
+_ALGS = ("origin", "maskgit_plus", "topk_margin", "entropy", "confidence_threshold")
 _DEFAULT_NEW_TOKENS = 20
+# Fast-dLLM's defaults.
+_DEFAULT_THRESHOLD = 0.9
+_DEFAULT_BLOCK_LENGTH = 32
 
 
 @dataclass
@@ -64,64 +75,27 @@ class _Output:
         return getattr(self, key) if isinstance(key, str) else (self.sequences, self.history)[key]
 
 
-@dataclass(frozen=True)
-class _DreamSampler(Sampler):
-    """Scores the tempered, filtered logits, and leaves in `confidence` what `alg` ranks on."""
-
-    alg: str = "origin"
-
-    def decide(self, backend: Backend, job: SamplerInput, rule: Rule | None) -> SamplerOutput:
-        dtype = job.logits.dtype
-        if self.filters or self.temperature not in (0, 1):
-            job = dataclasses.replace(with_logits(job, self._filtered(backend, job)), temperature=1.0)
-        output = backend.decide(job)
-        confidence, _, entropy, _ = output.values
-        key = -entropy if self.alg == "entropy" else confidence
-        if self.alg == "topk_margin":
-            greedy = output if job.uniform is None else backend.decide(dataclasses.replace(job, uniform=None))
-            key = -greedy.values[0] * torch.expm1(-greedy.values[1])  # p1 - p2
-        # Dream's published accuracy is reported to depend on the ties that this rounding makes.
-        confidence.copy_(key.to(dtype))
-        return output
-
-    def _filtered(self, backend: Backend, job: SamplerInput) -> torch.Tensor:
-        logits = job.logits[0].to(torch.float32, copy=True)
-        # The mask token counts in the filters, as upstream, but the best other token survives them whatever it does.
-        mask_logit = logits[:, job.mask_id].clone()
-        logits[:, job.mask_id].fill_(-math.inf)
-        best, token = logits.max(-1, keepdim=True)
-        logits[:, job.mask_id] = mask_logit
-        if self.filters:
-            self.truncate(backend, logits).scatter_(-1, token, best)
-        # Shifted first, so that a tiny temperature cannot overflow. Only the mask's logit can then be positive.
-        logits.sub_(best).mul_(job.inverse_temperature)
-        logits[:, job.mask_id] = torch.where(mask_logit < math.inf, logits[:, job.mask_id].clamp(max=1e30), mask_logit)
-        return logits
-
-
 def diffusion_generate(model: Any, inputs: Any = None, generation_config: Any = None, **kwargs: Any) -> Any:
     """Dream's sampler. Returns int64 [batch, length]; with `return_dict_in_generate`, `.sequences` and `.history`.
 
     Keywords are upstream's, plus `seed`, `backend` and `graphs`; any other is refused. As upstream really behaves,
     and unlike its README, `temperature` defaults to 1.0 and `top_k` to 50. Masks in the prompt are filled too.
+    Passing `block_length`, or `dual_cache=True`, chooses Fast-dLLM's cached sampler, which leaves the prompt alone.
     """
     options = _options(generation_config, kwargs)
     if inputs is None:
         raise ValueError("diffusion_generate needs the prompt's ids as `inputs`")
     prompts = _repeated(read_prompts("inputs", inputs, options["attention_mask"]), options["num_return_sequences"])
-    hooks = options["generation_logits_hook_func"], options["generation_tokens_hook_func"]
-    hooked = any(hook is not None for hook in hooks)
     # Upstream shifts the logits of whatever model it is called on.
     info = describe(model, prompts.device, default_model_type="Dream")
     mask_id = resolve_mask_id(info, options["mask_token_id"])
-    one_of("alg", options["alg"], ["origin", "maskgit_plus", "topk_margin", "entropy"])
-    steps, eps = integer("steps", options["steps"], least=1), real("eps", options["eps"], most=1)
-    alg_temp = real("alg_temp", options["alg_temp"] or 0, ends="[)")
-    sampler = functools.partial(_DreamSampler, alg=options["alg"])
+    hooks = options["generation_logits_hook_func"], options["generation_tokens_hook_func"]
+    hooked = any(hook is not None for hook in hooks)
+    cached = "block_length" in kwargs or bool(options["dual_cache"])
+    schedule, sampler = _schedule_and_sampler(options, info, cached, hooked)
     keywords = {name: options[name] for name in ("top_p", "top_k", "seed", "backend", "graphs")}
     keywords["temperature"] = 0.0 if options["temperature"] is None else options["temperature"]
-    keywords["policy"] = DreamSchedule(steps, eps, options["alg"], alg_temp, every_step=hooked)
-    keywords["mask_id"] = mask_id
+    keywords |= {"policy": schedule, "mask_id": mask_id}
 
     given = prompts.grid("inputs")
     new = _new_tokens(options, given.shape[1])
@@ -135,11 +109,65 @@ def diffusion_generate(model: Any, inputs: Any = None, generation_config: Any = 
     if hooked:
         history = Hooks(model, info, grid, own, *hooks).run(keywords, sampler, keep_history)
     else:
-        filled_at = _fill(model, info, grid, own, keywords, sampler)
+        if cached and new:
+            keywords |= _block_keywords(kwargs.get("block_length", _DEFAULT_BLOCK_LENGTH), options["dual_cache"], new)
+            own[:, : given.shape[1]] = False
+            submitted = submit(model, info, prompts.rows(), keywords, sampler=sampler)
+        else:
+            rows = [line[cells] for line, cells in zip(grid, own, strict=True)]
+            submitted = submit(model, info, rows, keywords, infill=True, sampler=sampler)
+        filled_at = _fill(grid, own, *submitted)
+        steps = max(int(filled_at.max(initial=-1)) + 1, 0 if cached else options["steps"])
         final, when = (torch.from_numpy(array).to(info.device) for array in (grid, filled_at))
         history = [final.masked_fill(when > step, mask_id) for step in range(steps)] if keep_history else None
     sequences = torch.from_numpy(grid).to(info.device)
     return _Output(sequences, history) if options["return_dict_in_generate"] else sequences
+
+
+def _schedule_and_sampler(
+    options: dict[str, Any], info: ModelInfo, cached: bool, hooked: bool
+) -> tuple[BasePolicy, Callable[..., DreamSampler]]:
+    alg = options["alg"]
+    one_of("alg", alg, _ALGS)
+    steps, eps = integer("steps", options["steps"], least=1), real("eps", options["eps"], most=1)
+    alg_temp = real("alg_temp", options["alg_temp"] or 0, ends="[)")
+    threshold = None
+    if alg == "confidence_threshold":
+        threshold = _DEFAULT_THRESHOLD if options["threshold"] is None else real("threshold", options["threshold"])
+    penalty = _eos_penalty(options, info, steps, eps)
+    if penalty is not None and (cached or threshold is not None):
+        raise ValueError("eos_penalty follows Dream's own schedule; drop it, or Fast-dLLM's blocks and threshold")
+    if cached and hooked:
+        raise ValueError("Fast-dLLM's cached sampler calls no hooks; drop them, or block_length and dual_cache")
+
+    schedule: BasePolicy
+    if cached:
+        # Without a threshold this sampler ranks on entropy, whatever `alg` says.
+        schedule, alg = DreamBlockSchedule(steps, eps, alg_temp, threshold), "entropy" if threshold is None else alg
+    elif threshold is not None:
+        schedule = DreamThresholdSchedule(steps, threshold)
+    else:
+        schedule = DreamSchedule(steps, eps, alg, alg_temp, every_step=hooked or penalty is not None)
+    return schedule, functools.partial(DreamSampler, alg=alg, eos_penalty=penalty)
+
+
+def _eos_penalty(options: dict[str, Any], info: ModelInfo, steps: int, eps: float) -> EosPenalty | None:
+    weight = real("eos_penalty", options["eos_penalty"] or 0, least=-math.inf, ends="()")
+    if not weight:
+        return None
+    pad_id = info.pad_id if options["pad_token_id"] is None else options["pad_token_id"]
+    if pad_id is None:
+        raise ValueError("eos_penalty lowers the padding token, which the model does not tell; pass pad_token_id")
+    return EosPenalty(weight, token_id("pad_token_id", pad_id, info.vocab), steps, eps)
+
+
+def _block_keywords(block_length: int | None, dual_cache: bool, new_tokens: int) -> dict[str, Any]:
+    return {
+        "gen_length": new_tokens,
+        "block_length": new_tokens if block_length is None else block_length,
+        "cache": "dual" if dual_cache else "prefix",
+        "stop_at_eos": False,
+    }
 
 
 def _options(generation_config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -170,12 +198,8 @@ def _new_tokens(options: dict[str, Any], prompt_length: int) -> int:
     return _DEFAULT_NEW_TOKENS
 
 
-def _fill(
-    model: Any, info: ModelInfo, grid: np.ndarray, own: np.ndarray, keywords: dict[str, Any], sampler: Any
-) -> np.ndarray:
-    """Fills the grid's masks. Returns the step that filled each cell, or -1, from which the history is rebuilt."""
-    rows = [line[cells] for line, cells in zip(grid, own, strict=True)]
-    engine, requests = submit(model, info, rows, keywords, infill=True, sampler=sampler)
+def _fill(grid: np.ndarray, own: np.ndarray, engine: Engine, requests: list[Request]) -> np.ndarray:
+    """Writes each request's result to its row's `own` cells. Returns the step that filled each cell, or -1."""
     step_of_commit: list[list[int]] = [[] for _ in requests]
 
     def note_steps() -> None:

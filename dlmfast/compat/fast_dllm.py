@@ -36,16 +36,17 @@ def _sampler(name: str, cache: str | None, summary: str) -> Callable[..., tuple[
         threshold: float | None = None,
         factor: float | None = None,
         *,
+        attention_mask: Any = None,
         seed: int | Sequence[int] | None = None,
         backend: str = "auto",
         graphs: bool | None = None,
     ) -> tuple[torch.Tensor, int]:
-        prompts = read_prompts("prompt", prompt)
+        prompts = read_prompts("prompt", prompt, attention_mask)
         given = prompts.grid("prompt")
         info = describe_llada(model, prompts)
+        block_length = integer("block_length", block_length, least=1)
         schedule = LladaSchedule(
             integer("steps", steps, least=1),
-            integer("block_length", block_length, least=1),
             is_random(remasking),
             None if threshold is None else real("threshold", threshold),
             None if factor is None else real("factor", factor),
@@ -63,7 +64,7 @@ def _sampler(name: str, cache: str | None, summary: str) -> Callable[..., tuple[
             "graphs": graphs,
         }
         results = run(*submit(model, info, prompts.rows(), options))
-        return with_answers(given, results, info.device), _upstream_passes(results, schedule.block_length)
+        return with_answers(given, results, info.device), _upstream_passes(results, block_length)
 
     sampler.__name__ = sampler.__qualname__ = name
     sampler.__doc__ = f"{summary} Returns (int64 [batch, prompt length + gen_length], forward passes)."

@@ -29,10 +29,10 @@ class _UnrankedEnds(Sampler):
 
     unranked: Banned = field(default_factory=Banned)
 
-    def decide(self, backend: Backend, job: SamplerInput, rule: Rule | None) -> SamplerOutput:
-        token_id("eos_id or eot_id", max(self.unranked.ids), job.logits.shape[2])
-        token = backend.decide(job).token
-        return backend.decide(dataclasses.replace(job, banned=self.unranked, uniform=None, given=token), rule)
+    def decide(self, backend: Backend, inputs: SamplerInput, rule: Rule | None) -> SamplerOutput:
+        token_id("eos_id or eot_id", max(self.unranked.ids), inputs.logits.shape[2])
+        token = backend.decide(inputs).token
+        return backend.decide(dataclasses.replace(inputs, banned=self.unranked, uniform=None, given=token), rule)
 
 
 def _also_with_steps_third(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -79,7 +79,7 @@ def generate(
     given = prompts.grid("prompt")
     info = describe_llada(model, prompts)
     steps, block_length = integer("steps", steps, least=1), integer("block_length", block_length, least=1)
-    schedule = LladaSchedule(steps, block_length, is_random(remasking))
+    schedule = LladaSchedule(steps, is_random(remasking))
     if policy is not None and schedule.random_order:
         raise ValueError("policy and remasking='random' both choose the positions; pass one of them")
 
