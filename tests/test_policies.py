@@ -17,6 +17,10 @@ from dlmfast.scoring.scores import BLANK, BlockScores
 CASES = [json.loads(line) for line in (DATA / "policy_cases.jsonl").read_text().splitlines()]
 # The interpreter has time for the short cases only.
 TRITON_CASES = [case for case in CASES if HAS_GPU or case["gen_length"] <= 32]
+# From the KLASS authors' LLaDA sampler (shkim0116/KLASS, ad87ecb) on the same chains.
+KLASS_CASES = [json.loads(line) for line in (DATA / "klass_cases.jsonl").read_text().splitlines()]
+CASES += KLASS_CASES
+TRITON_CASES += KLASS_CASES if HAS_GPU else [min(KLASS_CASES, key=lambda case: case["steps"])]
 
 
 def check_case(case, backend):
@@ -107,6 +111,8 @@ def test_native_dico_follows_the_reference(params, blocks, ties, seed):
         ("dico:gate=2", "gate must be"),
         ("dico:seeds=0", "seeds must be"),
         ("dico:tolerance=-1", "tolerance must be"),
+        ("klass:history_length=0", "history_length must be"),
+        ("klass:kl_threshold=-1", "kl_threshold must be"),
         ("os.system:command=true", "unknown policy 'os.system'"),
         (3, "select"),
     ],

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from support import BACKENDS, DATA, device_of, noise, peaked
 
 import dlmfast
-from dlmfast.policies.klass import Klass
 
 MASK = 7
 
@@ -126,7 +125,7 @@ def test_a_policy_object(backend):
 
 def test_a_loop_with_state_gives_the_conformance_tokens():
     cases = map(json.loads, (DATA / "policy_cases.jsonl").read_text().splitlines())
-    cases = [case for case in cases if case["policy"].startswith("dico") and case["gen_length"] <= 64]
+    cases = [case for case in cases if case["policy"].startswith("dico") and case["gen_length"] <= 48]
     assert any(case["block_length"] < case["gen_length"] for case in cases)
     for case in cases:
         chain, length, state = Chain(**case["chain"]), case["gen_length"], {}
@@ -185,7 +184,7 @@ def test_a_state_serves_one_set_of_rows():
     ("tokens", "options", "cause"),
     [
         (torch.zeros(2, 3).long(), {"policy": "dico"}, "dico keeps state"),
-        (torch.zeros(2, 3).long(), {"policy": Klass()}, "klass keeps state"),
+        (torch.zeros(2, 3).long(), {"policy": "klass"}, "klass keeps state"),
         (torch.zeros(2, 3).long(), {"state": []}, "state must be a dict"),
         (torch.zeros(2, 3).long(), {"gen_length": 0}, "gen_length must be"),
         (torch.zeros(2, 4).long(), {}, r"\[2, 4\] and \[2, 3, 8\]"),

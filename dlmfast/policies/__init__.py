@@ -12,6 +12,7 @@ from . import rules
 from .base import BasePolicy, Policy
 from .custom import UserPolicy, import_policy
 from .dico import Dico
+from .klass import Klass
 
 BUILT_IN: dict[str, Callable[..., BasePolicy]] = {
     "topk": rules.topk,
@@ -20,6 +21,7 @@ BUILT_IN: dict[str, Callable[..., BasePolicy]] = {
     "entropy_bound": rules.entropy_bound,
     "margin": rules.margin,
     "dico": Dico,
+    "klass": Klass,
 }
 
 

@@ -82,9 +82,3 @@ class BasePolicy(ABC):
     @abstractmethod
     def select(self, scores: BlockScores, state: RowState) -> Choice:
         """Decides one step of one row."""
-
-    def advance(self, scores: BlockScores, state: RowState) -> Choice:
-        return self.select(scores, state)
-
-
-Selector = Any

@@ -80,7 +80,3 @@ def import_policy(name: str, parameters: dict[str, Any]) -> Policy:
     except TypeError as error:
         raise ValueError(f"policy {name!r}: {error}") from None
     return kind(**parameters)
-
-
-def CustomSelector(policy: Any) -> Any:
-    return policy
