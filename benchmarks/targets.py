@@ -76,6 +76,10 @@ MKL = (
 )
 PATHS = {"with one copy of the weights": ("F.linear", "oneDNN"), "on any path": ("F.linear", "oneDNN", "MKL")}
 
+SAME_PRODUCTS = (
+    "Four fifths of the time is in oneDNN's fp32 products, and the upstream loop runs nearly the same ones: for mdlm "
+    "every step needs the whole sequence, and for bd3lm it has a cache too. int8 shortens those products."
+)
 TARGETS = [
     Target(
         "`cpu` `score`, fp32: speed over eager torch", FP32, ratio("torch", "dlmfast"), ">=", 10, limit=AT_THE_CEILING
@@ -268,5 +272,24 @@ TARGETS = [
         ratio("dlmfast", "no lookahead"),
         "<=",
         1.03,
+    ),
+    *(
+        Target(
+            f"{family}, {k} of 32 tokens a step, fp32: speed over the upstream loop",
+            cpu("families", "decode", family=family, tokens_a_step=k),
+            ratio("upstream loop", "dlmfast"),
+            ">=",
+            2,
+            limit="" if family == "llada2" else SAME_PRODUCTS,
+        )
+        for family, k in (("a2d-qwen3-mdlm", 8), ("a2d-qwen3-bd3lm", 4), ("a2d-qwen3-bd3lm", 1), ("llada2", 8))
+    ),
+    Target(
+        "a2d-qwen3-bd3lm: a step after a prompt of 1,024 tokens, over one after 128",
+        cpu("families", "step"),
+        ratio("prompt 1024", "prompt 128"),
+        "<=",
+        1.35,
+        limit="Attention. The longer prompt adds a fifth to a step's arithmetic.",
     ),
 ]

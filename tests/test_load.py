@@ -248,3 +248,15 @@ def test_a_git_lfs_pointer_is_explained(copy_of):
     path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n")
     with pytest.raises(OSError, match="git lfs pull"):
         dlmfast.load(path.parent)
+
+
+def test_a_tokenizer_setting_of_the_wrong_type_is_refused_at_load(copy_of):
+    path = copy_of("llada-tiny") / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_max_length": "long"}))
+    with pytest.raises(ValueError, match="tokenizer files"):
+        dlmfast.load(path.parent)
+
+
+def test_a_model_on_the_meta_device_cannot_decode():
+    with pytest.raises(ValueError, match="meta device"):
+        dlmfast.decode(dlmfast.load(CHECKPOINTS / "llada-tiny", "meta")[0], IDS, 4)

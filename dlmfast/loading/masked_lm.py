@@ -35,6 +35,7 @@ def load_masked_lm(
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             tokenizer_source or source, revision=None if tokenizer_source else revision, trust_remote_code=False
         )
+        tokenizer("")  # some settings are first used here
     except SafetensorError as error:
         raise OSError(f"the safetensors weights of {source} are truncated or damaged ({error})") from None
     except Exception as error:  # what transformers raises for a damaged file depends on the file and on the release

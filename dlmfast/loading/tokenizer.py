@@ -48,6 +48,7 @@ def load_tokenizer(folder: Path) -> Any:
     try:
         with _in_utf8(folder, files) as readable:
             tokenizer = kind.from_pretrained(readable, **options)
+        tokenizer("")  # some settings are first used here
     except Exception as error:  # the tokenizers library raises plain Exception
         raise _unreadable(folder, error) from error
     finally:

@@ -102,6 +102,8 @@ def _device(model: Any, default: torch.device) -> torch.device:
     if not isinstance(device, torch.device | str):
         tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
         device = tensors[0].device if tensors else default
+    if torch.device(device).type == "meta":
+        raise ValueError("the model is on the meta device, where tensors have no values; load it on a CPU or a GPU")
     # Through a tensor, so that "cuda" gets its index.
     return torch.empty(0, device=device).device
 
