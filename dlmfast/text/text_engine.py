@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from ..engine.engine import Engine
 from ..engine.request import Request
+from ..engine.result import Result
+from ..utils.checks import is_out_of_memory
 from ..utils.text import Detokenizer
 from .completion import Completion, CompletionOutput
 
@@ -58,22 +59,15 @@ class TextEngine:
         """One forward pass. Returns the answers that took part in it; one that failed has its `error` set."""
         with self.exclusive():
             if not self.engine.busy:
-                return []
+                # Ctrl-C during one caller's step can lose the result of another's answer, which would wait for ever.
+                return self._fail(list(self._live.values()), RuntimeError("the answer was interrupted"))
             try:
                 results = dict(self.engine.step())
             except Exception as error:
-                return self._fail_pass(error)
+                return self._fail(self._suspects(error), error)
             stepped = [self._live[request] for request in self.engine.stepped]
             for completion in stepped:
-                result = results.get(completion.request)
-                if result is None and completion.advance():
-                    result = self.engine.abort(completion.request)
-                if result is not None:
-                    del self._live[completion.request]
-                    if result.error is None:
-                        completion.finish(result)
-                    else:
-                        completion.error = result.error
+                self._advance(completion, results.get(completion.request))
             return stepped
 
     def run(
@@ -120,16 +114,31 @@ class TextEngine:
                 del self._live[request]
                 self.engine.abort(request)
 
-    def _fail_pass(self, error: Exception) -> list[Completion]:
-        """The pass itself has failed. If memory ran out, only its longest request fails, and the others try again."""
-        failed = [self._live[request] for request in self.engine.stepped if request in self._live]
-        failed = failed or list(self._live.values())
-        if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
-            failed = [max(failed, key=lambda completion: len(completion.prompt_ids) + completion.gen_length)]
-        for completion in failed:
+    def _advance(self, completion: Completion, result: Result | None) -> None:
+        """`result` is None while the engine has not finished the request."""
+        if result is None and completion.advance():
+            result = self.engine.abort(completion.request)
+        if result is None:
+            return
+        if result.error is None:
+            completion.finish(result)
+        else:
+            completion.error = result.error
+        del self._live[completion.request]
+
+    def _suspects(self, error: Exception) -> list[Completion]:
+        """Who fails with a pass that has raised. If memory ran out, the longest does, and the others try again."""
+        suspects = [self._live[request] for request in self.engine.stepped if request in self._live]
+        suspects = suspects or list(self._live.values())
+        if is_out_of_memory(error):
+            return [max(suspects, key=lambda completion: len(completion.prompt_ids) + completion.gen_length)]
+        return suspects
+
+    def _fail(self, completions: list[Completion], error: Exception) -> list[Completion]:
+        for completion in completions:
             completion.error = error
-        self._abandoned.extend(failed)
-        return failed
+        self._abandoned.extend(completions)
+        return completions
 
 
 def raise_error(completion: Completion) -> None:
