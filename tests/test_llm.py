@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import CHECKPOINTS, FAMILIES, Scripted, loaded, peaked
+from support import CHECKPOINTS, DATA, FAMILIES, Scripted, loaded, peaked
 
 import dlmfast
 from dlmfast import bundled
@@ -91,6 +91,15 @@ def test_the_pieces_add_up_to_the_text(llm, policy):
     options = {"gen_length": 24, "block_length": 6, "policy": policy, "temperature": 1.0, "seed": 4, "eos_id": []}
     pieces = list(llm.stream(user("Hello"), **options))
     assert len(pieces) > 1 and all(pieces) and "".join(pieces) == llm.chat(user("Hello"), **options)[0].text
+
+
+@pytest.mark.parametrize("name", ["sdar-tiny", "fast-dllm-v2-tiny", "llada2-tiny"])
+def test_a_block_causal_model_streams_the_same_text_with_lookahead(name):
+    llm, options = dlmfast.LLM(DATA / "families" / name, device="cpu"), {"gen_length": 21, "eos_id": []}
+    (whole,) = llm.chat(user("Hello"), block_length=4, **options)
+    stop = whole.text[-4:-1]
+    stream = llm.stream(user("Hello"), block_length=4, stop=stop, lookahead=2, **options)
+    assert len(whole.token_ids) == 21 and "".join(stream) == whole.text.partition(stop)[0]
 
 
 def test_closing_or_dropping_a_stream_frees_its_request(llm):
@@ -216,7 +225,8 @@ def test_a_mistake_is_refused_before_any_pass(llm, call, cause):
 
 
 @pytest.mark.parametrize(
-    ("template", "cause"), [(None, "no chat template"), ("{{ raise_exception('no users') }}", "refused.*no users")]
+    ("template", "cause"),
+    [(None, "no chat template"), ("{{ raise_exception('no users') }}", "refused.*no users"), ("{{ 1/0 }}", "by zero")],
 )
 def test_chat_needs_a_template_that_takes_the_messages(llm, template, cause):
     tokenizer = copy.deepcopy(llm.tokenizer)
@@ -235,6 +245,13 @@ def test_a_failure_drops_the_call_and_leaves_the_llm_usable():
         assert not llm.engine.busy
     llm.model.table = healthy
     assert llm.generate("a", **options)[0].text == "one two three"
+
+
+def test_a_stream_whose_request_was_lost_raises_and_does_not_wait(llm):
+    stream = llm.stream("a", **SHORT)
+    llm.engine.abort_all()
+    with pytest.raises(RuntimeError, match="interrupted"):
+        next(stream)
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_log_does_not(llm, capsys, monkeypatch):

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -129,6 +130,16 @@ def test_chat(tiny, llm):
         assert own[0].delta.role == "assistant" and "".join(each.delta.content for each in own) == output.text
         assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [output.finish_reason]
         assert len(own[-1].logprobs.content) == len(output.token_ids)
+
+
+def test_the_manuals_example(tiny, llm, capsys, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    page = (Path(__file__).parents[1] / "docs" / "server.md").read_text("utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert "http://127.0.0.1:8000/" in code
+    exec(code.replace(":8000/", f":{tiny.port}/").replace("GSAI-ML/LLaDA-8B-Instruct", "tiny"), {})
+    (alone,) = llm.chat([{"role": "user", "content": "Why is the sky blue?"}], gen_length=128, policy="threshold")
+    assert capsys.readouterr().out == alone.text
 
 
 def test_completions(tiny, llm):

@@ -23,15 +23,13 @@ def encode(tokenizer: Any, text: str, system: str | None = None, chat: bool = Tr
 
 def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
     """The ids of a conversation, followed by those that open the assistant's turn."""
-    import jinja2
-
     if not getattr(tokenizer, "chat_template", None):
         raise ValueError("this model has no chat template, so it cannot read messages; give it a plain prompt")
     for message in messages:
         _check_unicode(message["content"])
     try:
         rendered = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except jinja2.TemplateError as error:
+    except Exception as error:  # a template is a program from the checkpoint, and may raise anything
         raise ValueError(f"the model's chat template refused these messages: {error}") from None
     return tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"]
 
