@@ -30,16 +30,22 @@ struct Widening {
   }
 };
 
+#if defined(__ARM_FEATURE_DOTPROD)
 struct DotProduct : Widening {
   static Bits add(Bits sums, Bits weights, Bits x) {
-#if defined(__ARM_FEATURE_DOTPROD)
     return (Bits)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)x);
-#else
-    asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(x));
-    return sums;
-#endif
   }
 };
+#elif !defined(__clang__)
+struct DotProduct : Widening {
+  static Bits add(Bits sums, Bits weights, Bits x) {
+    asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(x));
+    return sums;
+  }
+};
+#else
+using DotProduct = Widening;
+#endif
 #else
 constexpr int kRegisters = 16;
 

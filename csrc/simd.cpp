@@ -31,7 +31,7 @@ bool has_avx_vnni() {
 bool has_dot_product() {
 #if defined(__ARM_FEATURE_DOTPROD)
   return true;
-#elif defined(HWCAP_ASIMDDP)
+#elif defined(HWCAP_ASIMDDP) && !defined(__clang__)  // whose assembler takes only what the build's flags allow
   return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #else
   return false;
