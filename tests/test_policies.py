@@ -1,5 +1,7 @@
 import copy
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -134,6 +136,11 @@ class Returns:
         return self.answer
 
 
+class Broken(Returns):
+    def __init__(self):
+        self.answer = 1 / 0
+
+
 def run(policy, backend="cpu", rows=1, block_length=4):
     model = Scripted(peaked([0, 1, 2, 3, 4], [1, 2, 5, 3, 4]).to(device_of(backend)))
     return dlmfast.decode(model, [[0]] * rows, 4, block_length, policy, mask_id=7, backend=backend)
@@ -180,9 +187,21 @@ def test_a_policy_named_by_its_class():
         ("nowhere.X", "could not import"),
         ("os.system", "no class"),
         ("test_policies.Returns:x=1", "'x'"),
+        ("test_policies.Broken", "policy 'test_policies.Broken': ZeroDivisionError"),
     ]:
         with pytest.raises(ValueError, match=cause):
             resolve(text)
+
+
+def test_naming_a_policy_does_not_import_torch():
+    program = """
+import sys
+from dlmfast import Decision, policies
+for name in policies.BUILT_IN:
+    policies.resolve(name)
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_built_in_names_only(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import BACKENDS, FAMILIES, HAS_GPU, HOST_BACKENDS, Scripted, device_of, peaked, random_prompts, tiny
+from support import BACKENDS, DATA, FAMILIES, HAS_GPU, HOST_BACKENDS, Scripted, device_of, peaked, random_prompts, tiny
 
 import dlmfast
 from dlmfast import Decision
@@ -190,18 +190,34 @@ def test_a_policys_random_stream_follows_the_seed():
     assert orders[0] == orders[1] and orders != orders[:1] * 5
 
 
+OWN_AND_KLASS = pytest.mark.parametrize(
+    "policy", [Reconsider(), "klass:conf_threshold=0.1,kl_threshold=0.5"], ids=["own", "klass"]
+)
+
+
 @pytest.mark.parametrize("backend", HOST_BACKENDS)
 @pytest.mark.parametrize("cache", [None, "prefix", "dual"])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("policy", [Reconsider(), "klass:conf_threshold=0.1,kl_threshold=0.5"], ids=["own", "klass"])
-def test_a_row_in_a_batch_with_graphs_equals_the_row_alone(policy, family, cache, backend):
+@OWN_AND_KLASS
+def test_a_row_in_a_batch_with_graphs_and_lookahead_equals_the_row_alone(policy, family, cache, backend):
     prompts = random_prompts(3, 9, 6)
     options = {"gen_length": 10, "block_length": 4, "policy": policy, "cache": cache, "backend": backend}
     options |= {"cfg_scale": 0.5, "temperature": 0.7} if backend == "torch" else {}
-    together = dlmfast.decode(tiny(family), prompts, batch_size=2, graphs=True, seed=5, **options)
+    together = dlmfast.decode(tiny(family), prompts, batch_size=2, graphs=True, lookahead=3, seed=5, **options)
     for row, prompt in enumerate(prompts):
         alone = dlmfast.decode(tiny(family), prompt, seed=5 + row, **options)
         assert torch.equal(together.tokens[row], alone.tokens[0]) and torch.equal(together.order[row], alone.order[0])
+
+
+@pytest.mark.parametrize("family", ["sdar-tiny", "a2d-qwen3-bd3lm-tiny", "fast-dllm-v2-tiny"])
+@OWN_AND_KLASS
+def test_a_block_causal_models_cache_stays_exact(policy, family):
+    model, prompts = dlmfast.load(DATA / "families" / family, "cpu")[0], [[5, 6, 7], [8, 9, 10, 11, 12, 13]]
+    options = {"gen_length": 13, "block_length": 8, "sub_block_length": 4, "policy": policy, "stop_at_eos": False}
+    cached = dlmfast.decode(model, prompts, lookahead=3, **options)
+    plain = dlmfast.decode(model, prompts, cache="none", **options)
+    assert torch.equal(cached.tokens, plain.tokens) and torch.equal(cached.order, plain.order)
+    assert (plain.order >= 0).all()
 
 
 def test_the_manual_goes_from_a_policy_to_its_table(tmp_path, monkeypatch, capsys):

@@ -171,10 +171,24 @@ def test_remasks_are_written_and_end_with_the_budget():
     assert seen == [[MASK, 3, MASK], [MASK, MASK, 4], [MASK, 3, MASK], [MASK, 3, 4], [2, 3, 4]]
 
 
+def test_each_step_may_bring_a_new_policy_object():
+    class Position:
+        def __init__(self, position):
+            self.position = position
+
+        def select(self, scores, state):
+            return [self.position]
+
+    logits, tokens, state = peaked([2, 3, 4], [1, 5, 3]), torch.full((3,), MASK), {}
+    for position in (0, 2):
+        unmask(logits, tokens, Position(position), "cpu", state=state)
+    assert tokens.tolist() == [2, MASK, 4]
+
+
 def test_a_state_serves_one_set_of_rows():
     state = {}
     dlmfast.unmask(noise(2, 9, 8), torch.full((2, 9), MASK), MASK, "dico", state=state)
-    with pytest.raises(ValueError, match="this state is for policy dico on 2 rows"):
+    with pytest.raises(ValueError, match="this state is for policy Dico.* on 2 rows"):
         dlmfast.unmask(noise(3, 9, 8), torch.full((3, 9), MASK), MASK, "dico", state=state)
     with pytest.raises(ValueError, match="unfinished block of 9, but tokens has 4"):
         dlmfast.unmask(noise(2, 4, 8), torch.full((2, 4), MASK), MASK, "dico", state=state)

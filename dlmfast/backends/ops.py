@@ -152,13 +152,18 @@ def _progress_of(
 ) -> list[_RowProgress]:
     state = {} if state is None else state
     rows, _, vocab = inputs.logits.shape
-    purpose = f"policy {policy.name} on {rows} rows, with mask_id {inputs.mask_id} of {vocab} tokens"
+    # DiCo's state holds its parameters. Any other policy may change its own from step to step.
+    name = repr(policy) if isinstance(policy, Dico) else policy.name
+    purpose = f"policy {name} on {rows} rows, with mask_id {inputs.mask_id} of {vocab} tokens"
     if state.setdefault("purpose", purpose) != purpose:
         raise ValueError(f"this state is for {state['purpose']}, not for {purpose}; start a new one with state={{}}")
     if "rows" not in state:
         seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if "random" in policy.needs else None
         streams = [None if seeds is None else np.random.default_rng(seeds[row]) for row in range(rows)]
         state["rows"] = [_RowProgress(PolicyState(policy, backend, inputs.mask_id), stream) for stream in streams]
+    elif not isinstance(policy, Dico):
+        for row in state["rows"]:
+            row.policy_state.policy = policy
     return state["rows"]
 
 

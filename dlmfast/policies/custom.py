@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -76,7 +75,6 @@ def import_policy(name: str, parameters: dict[str, Any]) -> Policy:
     if not isinstance(kind, type) or not hasattr(kind, "select"):
         raise ValueError(f"unknown policy {name!r}: {module_name} has no class {class_name} with a select method")
     try:
-        inspect.signature(kind).bind(**parameters)
-    except TypeError as error:
-        raise ValueError(f"policy {name!r}: {error}") from None
-    return kind(**parameters)
+        return kind(**parameters)
+    except Exception as error:  # an unknown parameter, or anything that the user's constructor raises
+        raise ValueError(f"policy {name!r}: {type(error).__name__}: {error}") from error

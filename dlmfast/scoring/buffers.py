@@ -13,7 +13,7 @@ class Banned:
     """Token ids whose logits are read as -inf."""
 
     ids: tuple[int, ...] = ()
-    # The tables live as long as this object, because a CUDA graph keeps reading their addresses.
+    # Built once for each vocabulary size and device, since every step reads them.
     _tables: dict[tuple[int, torch.device], torch.Tensor] = field(default_factory=dict, compare=False, repr=False)
 
     def table(self, logits: torch.Tensor) -> torch.Tensor | None:
@@ -28,10 +28,10 @@ class Banned:
 
 @dataclass(frozen=True)
 class SamplerInput:
-    """Positions to score, as [rows, block]. Callers have checked it: all tensors are on one device, ids in range.
+    """Positions to score, as [rows, block]. The caller ensures that all tensors share a device, and ids are in range.
 
-    Masked are the positions whose `source` is not negative; without `source`, those whose `tokens` hold the mask;
-    without either, all. Only masked positions' logits are read.
+    Only masked positions are scored. A position is masked if its `source` is not negative. Without `source`, it is
+    masked if `tokens` holds the mask id there. Without either, all positions are.
     """
 
     logits: torch.Tensor  # [rows, positions, V]; fp32, fp16 or bf16; contiguous along V
@@ -41,7 +41,7 @@ class SamplerInput:
     banned: Banned = field(default_factory=Banned)
     temperature: float = 0.0
     uniform: torch.Tensor | None = None  # float64 in [0, 1), contiguous: draw the token, at `temperature`
-    given: torch.Tensor | None = None  # int64, contiguous: report on this token
+    given: torch.Tensor | None = None  # int64, contiguous: score this token instead of choosing one
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -54,7 +54,7 @@ class SamplerInput:
         return min(max(1 / self.temperature, 1e-30), 1e30) if self.temperature else 1.0
 
     def sources(self) -> torch.Tensor:
-        """`source`, spelled out where it is implied."""
+        """`source` if it was given. Otherwise each masked position reads its own logits."""
         if self.source is not None:
             return self.source
         own = torch.arange(self.shape[1], device=self.logits.device).expand(self.shape)

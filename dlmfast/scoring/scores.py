@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-# What stands in place of a token. Mirrored in csrc/score.h.
+# The `token` of a position that has none. csrc/score.h has the same values.
 NOT_MASKED = -1
 BAD_LOGITS = -2
 BAD_LOGITS_CAUSE = "hold NaN or +inf, or are -inf for every token that may be committed"
@@ -76,5 +76,5 @@ class BlockScores(NamedTuple):
         return np.flatnonzero(self.token >= 0)
 
     def ranked(self, among: np.ndarray) -> np.ndarray:
-        """These ascending positions by falling confidence, the leftmost first among equals."""
+        """Sorts the ascending positions `among` by falling confidence, the leftmost first among equals."""
         return among[np.argsort(-self.log_odds[among], kind="stable")]

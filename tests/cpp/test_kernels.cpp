@@ -7,6 +7,7 @@
 #include <set>
 
 #include "dico.h"
+#include "kl.h"
 #include "layer.h"
 #include "matmul.h"
 #include "score.h"
@@ -234,9 +235,21 @@ void test_fills_the_block(int length, bool wild, Step step) {
   CHECK(sound);
 }
 
+// p is uniform. q gives the last token, where a vector load could overrun, twice the weight of each other one.
+void test_kl(const std::string& target) {
+  for (int vocab : {1, 63, 64, 65, 2049, 5000}) {
+    std::vector<float> p(2 * vocab), q(2 * vocab), out(2);
+    q.back() = std::log(2.0f);
+    kl(p.data(), q.data(), Dtype::fp32, 2, vocab, out.data(), target, 2);
+    CHECK(out[0] == 0);
+    CHECK(std::abs(out[1] - (std::log1p(1.0 / vocab) - std::log(2.0) / vocab)) < 1e-6);
+  }
+}
+
 }  // namespace
 
 int main() {
+  for (const std::string& target : simd_targets()) test_kl(target);
   for (const std::string& target : simd_targets())
     for (Dtype dtype : {Dtype::fp32, Dtype::fp16, Dtype::bf16})
       for (int vocab : {1, 2, 3, 15, 63, 64, 65, 2047, 2048, 2049, 4100, 126464}) test_score(target, dtype, vocab);
