@@ -53,7 +53,7 @@ def state(folder: Path) -> str:
 
 
 def check_files(entries: Sequence[Entry]) -> None:
-    """Refuses a sweep that names a file which cannot be read."""
+    """Refuses a sweep that names a file which cannot be read, or a model's folder that is missing."""
     named = ((key, getattr(entry.settings, key)) for entry in entries for key in DEFAULTS)
     errors = []
     for path in dict.fromkeys(value for key, value in named if is_file(key, value)):
@@ -62,6 +62,11 @@ def check_files(entries: Sequence[Entry]) -> None:
                 pass
         except OSError as error:
             errors.append(str(error))
+    names = (name for entry in entries for name in (entry.model, entry.loading.adapter, entry.loading.tokenizer))
+    for name in dict.fromkeys(filter(None, names)):
+        # No name on the hub starts like this, or has two slashes.
+        if (name.startswith((".", "/", "~")) or name.count("/") > 1) and not Path(name).expanduser().is_dir():
+            errors.append(f"{name} is not a folder")
     if errors:
         raise OSError("; ".join(errors))
 

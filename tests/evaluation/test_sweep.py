@@ -135,6 +135,7 @@ def test_a_dry_run_names_the_missing_files(capsys, tmp_path):
     grid = write(tmp_path / "grid.toml", 'task = "qa"\ndata = "rows.csv"\nsystem_file = "system.txt"')
     error = refusal(capsys, "sweep", grid, "--dry-run")
     assert f"{tmp_path}/rows.csv cannot be read" in error and f"{tmp_path}/system.txt cannot be read" in error
+    assert "./gone is not a folder" in refusal(capsys, "sweep", grid, "--dry-run", "--model", "./gone")
 
 
 def test_a_run_whose_every_sample_failed_is_a_failed_run(capsys, tmp_path):
