@@ -14,6 +14,7 @@ from .content import Content, digest, of_code
 
 _CHUNK = 1 << 20  # small enough to stay in the processor's cache between the read and the hash
 _READERS = 8
+_THREADS_FROM = 1 << 28  # bytes. Each thread reserves address space, which a small job under `ulimit -v` may lack
 _SAMPLE = 1 << 16
 
 
@@ -45,6 +46,8 @@ def of_files(paths: Sequence[Path]) -> str:
             while count := file.readinto(buffer):
                 yield buffer[:count]
 
+    if sum(path.stat().st_size for path in paths) < _THREADS_FROM:
+        return digest(digest(chunks(path)) for path in paths)
     with ThreadPoolExecutor(_READERS) as readers:
         return digest(readers.map(digest, map(chunks, paths)))
 

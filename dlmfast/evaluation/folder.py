@@ -67,9 +67,10 @@ def journals(path: Path) -> list[Path]:
 def read_samples(file: Path) -> Iterator[tuple[int, int, dict[str, Any] | None]]:
     """Each line's number, offset and sample, which is None if the line is damaged. An unfinished line is left out."""
     with file.open("rb") as stream:
-        number, offset = 0, 0
-        while line := stream.readline(MAX_DOCUMENT_LENGTH):
-            number += line.endswith(b"\n")
+        offset = 0
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_DOCUMENT_LENGTH), b""), 1):
+            if len(line) == MAX_DOCUMENT_LENGTH:
+                raise ValueError(f"{file}, line {number} is longer than the limit of {MAX_DOCUMENT_LENGTH:,} bytes")
             if line.endswith(b"\n") and not line.isspace():
                 yield number, offset, _sample(line)
             offset += len(line)

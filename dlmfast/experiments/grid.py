@@ -173,8 +173,8 @@ def _axis(key: str, value: Any) -> list[Any]:
     values = _listed(key, value)
     if key in ("policy", "strategy"):
         values = list(itertools.islice((text for each in values for text in _spelled(key, each)), MAX_RUNS + 1))
-    if any(isinstance(each, dict | list) for each in values):
-        raise ValueError(f"{key} must be a value, or a flat list of values")
+    if not all(isinstance(each, str | int | float | None) for each in values):
+        raise ValueError(f"{key} must be text, a number, true or false, or a flat list of such values")
     if key == "policy" and None in values:
         raise ValueError("policy must be a name; for the model's default, leave the key out")
     return values

@@ -26,6 +26,10 @@ FIGURES = (
 )
 
 
+class Unfinished(ValueError):
+    """A run has no summary yet, and nothing in its folder is damaged."""
+
+
 @dataclass(frozen=True)
 class Setup:
     """Runs stand in one section of a report only if all of this is equal."""
@@ -94,13 +98,14 @@ def collect(roots: Sequence[str]) -> tuple[list[StoredRun], list[tuple[str, str]
         for folder in found:
             folders.setdefault(folder.resolve(), folder)
 
-    runs = []
+    runs, damaged = [], list(problems)
     for place, folder in folders.items():
         entry = planned.get(place, {})
         try:
             run = _read(folder, entry.get("error"))
         except (ValueError, OSError) as error:
             problems.append((str(folder), str(error)))
+            damaged += [] if isinstance(error, Unfinished) else problems[-1:]
             continue
         run.ablations = sorted({name for names in entry["ablations"].values() for name in names}) if entry else [""]
         runs.append(run)
@@ -110,6 +115,8 @@ def collect(roots: Sequence[str]) -> tuple[list[StoredRun], list[tuple[str, str]
             _add_samples(run, folder / SAMPLES)
         except (ValueError, OSError) as error:
             problems.append((str(folder), f"its summary is shown, but it is in no paired test: {error}"))
+    if damaged and not runs:
+        raise ValueError(f"there is no whole run to report: {damaged[0][1]}")
     _join_models(runs)
     _join_generated(runs)
     return runs, problems
@@ -120,7 +127,7 @@ def _read(folder: Path, failure: Any) -> StoredRun:
         done = {sample["index"] for file in journals(folder) for _, _, sample in read_samples(file) if sample}
         total = read_stored(folder / RUN)["config"].get("questions") if (folder / RUN).exists() else "its"
         progress = f"unfinished: {len(done)} of {total} questions are done" if done else "not started"
-        raise ValueError(f"failed: {failure}" + (f" ({progress})" if done else "") if failure else progress)
+        raise Unfinished(f"failed: {failure}" + (f" ({progress})" if done else "") if failure else progress)
     summary = read_stored(folder / SUMMARY)
     try:
         return _from_summary(folder, summary)

@@ -14,7 +14,7 @@ import torch
 from evaluation_support import LLADA, ROWS, cli, outcomes, read_rows, refusal, write_rows
 
 import dlmfast
-from dlmfast.evaluation import evaluate
+from dlmfast.evaluation import digests, evaluate
 from dlmfast.evaluation.content import of_code
 from dlmfast.evaluation.source import Source
 
@@ -88,6 +88,14 @@ def test_a_changed_checkpoint_is_refused_by_name(model, tmp_path, capsys, change
     assert name in refusal(capsys, *command)
     assert cli(capsys, *command[:-1], tmp_path / "runs" / "after").status == 0
     assert "stand in 2 sections" in cli(capsys, "report", tmp_path / "runs").out
+
+
+def test_large_files_get_the_same_digest_from_several_threads(monkeypatch):
+    shards = digests.weight_files(Path(LLADA))
+    alone = digests.of_files(shards)
+    monkeypatch.setattr(digests, "_THREADS_FROM", 0)
+    monkeypatch.setattr(digests, "_CHUNK", 1000)
+    assert len(shards) == 3 and digests.of_files(shards) == alone
 
 
 def test_an_adapter_and_the_quantisation_are_part_of_a_run(tmp_path):

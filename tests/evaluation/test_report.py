@@ -203,6 +203,8 @@ def test_what_is_not_whole_is_named(store, capsys, tmp_path):
 def test_a_folder_without_results_is_refused(capsys, tmp_path):
     assert "holds no results" in refusal(capsys, "report", tmp_path)
     assert "is not a folder" in refusal(capsys, "report", tmp_path / "absent")
+    (tmp_path / "summary.json").write_text("[" * 2000)
+    assert "summary.json is nested deeper" in refusal(capsys, "report", tmp_path)
 
 
 class Page(html.parser.HTMLParser):

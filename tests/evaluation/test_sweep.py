@@ -187,6 +187,7 @@ MISTAKES = [
     ("a.toml", TASK + "gen_length = 1000000000", "gen_length must be at most"),
     ("a.toml", TASK + 'banned_ids = ["x"]', "banned_ids must be an integer"),
     ("a.toml", TASK + "seed = " + "[" * 2000, "nested deeper"),
+    ("a.yaml", "task: sudoku\nrevision: 2020-01-01", "revision must be text"),
     ("a.ini", TASK, "must end in .toml"),
 ]
 
