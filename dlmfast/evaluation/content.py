@@ -31,18 +31,18 @@ def digest(chunks: Iterable[Any]) -> str:
 def of_code(value: Any, named: bool = False) -> str:
     """Of an object or a function: its data, and the source of the user's modules behind it.
 
-    A value that the user `named` as "module.Class" was made from that source alone, so its classes are not searched
-    for values that were set later.
+    A value that the user `named` as "module.Class" was made from that source alone, so its classes and modules are not
+    searched for values that were set later.
     """
-    content = Content(class_values=not named)
+    content = Content(later_values=not named)
     # Its own module counts even if it is installed, since an upgrade may change it.
     spec = _spec(getattr(value, "__module__", None))
     return digest([*content.sources(spec), content.of(value)])
 
 
 class Content:
-    def __init__(self, class_values: bool = True) -> None:
-        self._class_values = class_values
+    def __init__(self, later_values: bool = True) -> None:
+        self._later_values = later_values
         self._known: dict[int, tuple[Any, str]] = {}  # by id: the value, which keeps its id in use, and its digest
         self._modules: set[str] = set()
 
@@ -103,13 +103,17 @@ class Content:
         in_file = spec is not None and _has_source(spec)
         if isinstance(value, type):
             yield self.of(value.__bases__)
-            if self._class_values or not in_file:
+            if self._later_values or not in_file:
                 members = vars(value).items()
                 yield self.of({k: v for k, v in members if callable(v) or not k.startswith(("__", "_abc_"))})
-        elif not in_file or "<" in value.__qualname__:  # a lambda or an inner function has no name of its own
+            return
+        if not in_file or "<" in value.__qualname__:  # a lambda or an inner function has no name of its own
             yield self.of([value.__code__, value.__defaults__, value.__kwdefaults__])
-            used = [] if in_file else _names_in(value.__code__)
-            yield self.of({name: value.__globals__[name] for name in used if name in value.__globals__})
+        used = {name: value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__}
+        if not in_file:
+            yield self.of(used)
+        elif self._later_values:  # the source covers the module, but a script may have set one of its constants
+            yield self.of({name: each for name, each in used.items() if isinstance(each, str | int | float | tuple)})
 
 
 def _state(value: Any) -> Any:

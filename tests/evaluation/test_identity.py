@@ -17,6 +17,7 @@ import dlmfast
 from dlmfast.evaluation import digests, evaluate
 from dlmfast.evaluation.content import of_code
 from dlmfast.evaluation.source import Source
+from dlmfast.models import linear
 
 SMALL = {"limit": 2, "gen_length": 4}
 FLAGS = ["eval", "--task", "countdown", "--limit", 2, "--gen-length", 4]
@@ -199,6 +200,28 @@ def test_a_changed_list_attribute_is_refused(tmp_path):
     policy.value.append(2)
     with pytest.raises(ValueError, match="policy content"):
         run()
+
+
+def test_a_constant_that_a_script_sets_is_part_of_a_policy(module):
+    module("helper", "BAR = 0.9")
+    module("mine", POLICY)
+    mine = importlib.import_module("mine")
+    first = of_code(mine.Mine())
+    mine.BAR = 0.5
+    second = of_code(mine.Mine())
+    mine.Mine.width = [4]
+    assert len({first, second, of_code(mine.Mine())}) == 3
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"dtype": "bfloat16"}])
+def test_weights_in_any_layout_have_a_digest(options, monkeypatch):
+    monkeypatch.setattr(linear, "PACK_FROM", 1)
+    (model, _), (twin, _) = pair = dlmfast.load(LLADA, "cpu", **options), dlmfast.load(LLADA, "cpu", **options)
+    config = evaluate("countdown", pair[0], **SMALL)["config"]
+    assert config["model_digest"] == digests.of_model(twin) and config["quantize"] == options.get("quantize")
+    name = "model.transformer.blocks.0.ff_out.weight"
+    model.update_weights({name: torch.ones(model.arch.shapes()[name])})
+    assert digests.of_model(model) != digests.of_model(twin)
 
 
 def test_a_policy_in_a_script_is_known_by_its_code_and_not_by_the_rest():

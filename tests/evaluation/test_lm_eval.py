@@ -122,7 +122,7 @@ def test_the_real_lm_eval_runs_both_kinds_of_task(tmp_path):
     command = [sys.executable, "-m", "dlmfast", "lm-eval", "--model", "dlmfast", "--tasks", "words,picks"]
     command += ["--model_args", f"pretrained={LLADA},gen_length=8,policy=topk:k=2,mc_num=4,stop_at_eos=false"]
     command += ["--include_path", ".", "--device", "cpu", "--batch_size", "2", "--output_path", "out"]
-    command += ["--log_samples", "--apply_chat_template"]
+    command += ["--log_samples", "--apply_chat_template", "--trust_remote_code"]
     environment = os.environ | {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
