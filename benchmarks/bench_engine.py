@@ -82,21 +82,22 @@ def test_auto_on_a_cpu(run_comparison, device, tiny):
 
 
 def test_host_time_of_a_step(keep, device, tiny):
-    """All of a step at batch 1 but the transformer. The vocabulary is small, so that scoring takes no time."""
+    """Processor time for all of a step but the transformer. The vocabulary is small, so scoring takes no time."""
     if device.type != "cpu":
         pytest.skip("a CPU benchmark")
     model, in_model = random_model(llada_config(32, 2, 2, 64, 300), device, torch.float32), []
     logits = model.logits
 
     def timed(*arguments):
-        started = time.perf_counter()
+        started = time.thread_time()
         result = logits(*arguments)
-        in_model.append(time.perf_counter() - started)
+        in_model.append(time.thread_time() - started)
         return result
 
     model.logits, steps = timed, []
     for _ in range(1 if tiny else 20):
         in_model.clear()
-        result = dlmfast.decode(model, range(20), 64, 32, "topk", "dual", stop_at_eos=False)
-        steps.append((result.seconds - sum(in_model)) / len(in_model))
+        started = time.thread_time()
+        dlmfast.decode(model, range(20), 64, 32, "topk", "dual", stop_at_eos=False)
+        steps.append((time.thread_time() - started - sum(in_model)) / len(in_model))
     keep({"group": "engine", "device": "cpu", "case": "host time", "seconds": {"step": min(steps)}})

@@ -259,6 +259,8 @@ TARGETS = [
             ratio("0", "3"),
             ">=",
             goal,
+            limit="The share of steps that commit what the step before ranked first or second. The goals come from "
+            "other inputs.",
         )
         for case, policy, goal in (
             ("Sudoku", "topk", 2.13),

@@ -17,6 +17,10 @@ from typing import Any
 from .utils.checks import integer, one_of, real, token_id, unknown
 from .utils.limits import MAX_LENGTH, MAX_LOOKAHEAD
 
+# For a model whose family has no defaults of its own, as LLaDA and Dream have not.
+DEFAULT_BLOCK_LENGTH = 128
+DEFAULT_POLICY = "dico"
+
 
 @dataclass(frozen=True)
 class Kind:

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -222,3 +223,11 @@ def test_dream_inside_torchs_wrappers_decodes_ragged_prompts(wrap, make):
 def test_a_compiled_model_gives_its_logits():
     model, ids = tiny("llada-tiny"), torch.tensor(random_prompts(5, 5))
     torch.testing.assert_close(torch.compile(model)(ids).logits, model(ids).logits)
+
+
+def test_a_finished_request_keeps_no_logits():
+    engine = dlmfast.Engine(tiny("llada-tiny"))
+    request = engine.add([1], gen_length=2, policy=TopFive())
+    state = weakref.ref(request._sequence.policy_state)
+    finish(engine)
+    assert state() is None and request.result().tokens.shape == (1, 2)

@@ -14,7 +14,6 @@ POLICY_HELP = (
     f"NAME or NAME:key=value,... Built in: {', '.join(policies.BUILT_IN)}. Your own: module.Class. "
     "Default: dico for LLaDA and Dream"
 )
-_METAVARS = {int: "N", float: "X", list: "ID"}
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,13 +59,14 @@ def _parsing(option: Option) -> dict[str, Any]:
     if kind.type is str:
         return {"choices": kind.choices or None}
     if kind.type is list:
-        return {"action": _Ids, "nargs": "+", "metavar": _METAVARS[list]}
+        return {"action": _Ids, "nargs": "+", "metavar": "ID"}
+    if kind.type is float:
+        return {"type": float, "metavar": "X"}
 
-    def number(text: str) -> Any:
-        return text if text in kind.choices else kind.type(text)  # type: ignore[misc]
+    def integer(text: str) -> int | str:
+        return text if text in kind.choices else int(text)
 
-    number.__name__ = kind.type.__name__  # type: ignore[union-attr]  # argparse's error message names the function
-    return {"type": number, "metavar": _METAVARS[kind.type]}  # type: ignore[index]
+    return {"type": integer, "metavar": "N"}
 
 
 class _Ids(argparse.Action):

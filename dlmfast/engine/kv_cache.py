@@ -74,7 +74,7 @@ class ExactCache(KVCache):
 
 
 def make_cache(mode: str | None, decoding: Decoding) -> KVCache:
-    if mode == "none" or (mode is None and not decoding.block_causal):
+    if (mode or decoding.cache or "none") == "none":
         return NoCache()
     if decoding.block_causal:
         # Nothing after a block is visible to it, so the prefix and dual caches would both be this one.

@@ -12,7 +12,7 @@ from .. import policies
 from ..backends.base import Backend
 from ..backends.policy_state import PolicyState
 from ..models.info import ModelInfo
-from ..options import DecodeParams
+from ..options import DEFAULT_BLOCK_LENGTH, DEFAULT_POLICY, DecodeParams
 from ..scoring.buffers import Banned
 from ..utils.checks import token_id
 from ..utils.limits import MAX_LENGTH
@@ -20,10 +20,6 @@ from .blocks import BlockGrid
 from .prompts import check_ids, read_prompts
 from .sampler import Sampler, new_generator
 from .sequence import Sequence
-
-# For a model whose family has no defaults of its own.
-BLOCK_LENGTH = 128
-POLICY = "dico"
 
 
 class Processor:
@@ -49,30 +45,28 @@ class Processor:
         grid = self._infill_grid(given, params, mask_id) if infill else self._answer_grid(len(given), params)
         self._check_length(grid.length)
         tokens = np.concatenate([given, np.full(grid.length - len(given), mask_id)])
-        answer_stop = grid.stop if infill else grid.start + params.gen_length
 
-        policy = policies.resolve(self.info.decoding.policy or POLICY if params.policy is None else params.policy)
+        default_policy = self.info.decoding.policy or DEFAULT_POLICY
+        policy = policies.resolve(default_policy if params.policy is None else params.policy)
         banned, top_p = Banned(params.banned_ids), None if params.top_p == 1 else params.top_p
         sampler = make_sampler(params.temperature, top_p, params.top_k, banned, mask_id, params.cfg_scale)
         constrain = None if params.constraint is None else self._constrain(params, grid, mask_id, end_ids, infill)
-        state = PolicyState(policy, self.backend, mask_id, banned)
         # A request that draws nothing leaves torch's generator alone.
         if random is None and (params.temperature or "random" in policy.needs):
             random = new_generator(params.seed)
-        stops = params.stop_at_eos and not infill
         self.count += 1
         return Sequence(
-            self.count - 1,
-            tokens,
-            grid,
-            answer_stop,
-            sampler,
-            state,
-            frozenset(end_ids),
-            stops,
-            random,
-            constrain,
-            first_step,
+            index=self.count - 1,
+            tokens=tokens,
+            grid=grid,
+            answer=slice(grid.start, grid.stop if infill else grid.start + params.gen_length),
+            base_sampler=sampler,
+            policy_state=PolicyState(policy, self.backend, mask_id, banned),
+            end_ids=frozenset(end_ids),
+            stop_at_eos=params.stop_at_eos and not infill,
+            random=random,
+            constrain=constrain,
+            steps=first_step,
         )
 
     def _ids(self, name: str, ids: Any) -> np.ndarray:
@@ -90,7 +84,7 @@ class Processor:
         return tuple(token_id("eos_id", each, self.info.vocab) for each in params.eos_id)
 
     def _answer_grid(self, prompt_length: int, params: DecodeParams) -> BlockGrid:
-        block_length = params.block_length or self.info.decoding.block_length or BLOCK_LENGTH
+        block_length = params.block_length or self.info.decoding.block_length or DEFAULT_BLOCK_LENGTH
         length = prompt_length + params.gen_length
         if self.info.decoding.block_grid == "absolute":
             length += -length % block_length  # the last block is decoded whole
@@ -100,7 +94,7 @@ class Processor:
         """From the first mask to the last: one block, unless the caller or the attention pattern says otherwise."""
         decoding, masks = self.info.decoding, np.flatnonzero(tokens == mask_id)
         start, stop = (int(masks[0]), int(masks[-1]) + 1) if len(masks) else (0, 0)
-        default = decoding.block_length or BLOCK_LENGTH if decoding.block_causal else max(len(tokens), 1)
+        default = (decoding.block_length or DEFAULT_BLOCK_LENGTH) if decoding.block_causal else max(len(tokens), 1)
         return self._grid(len(tokens), start, stop, params.block_length or default, params)
 
     def _grid(self, length: int, start: int, stop: int, block_length: int, params: DecodeParams) -> BlockGrid:

@@ -82,6 +82,7 @@ class Request:
         if reason is None:
             reason = "length" if self._sequence.end_ids.isdisjoint(self.settled()) else "stop"
         self.finish_reason, self._error, self._finished = reason, error, time.perf_counter()
+        self._sequence.close()
 
 
 def _row(array: np.ndarray) -> torch.Tensor:

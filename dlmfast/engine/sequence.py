@@ -47,42 +47,36 @@ class SequenceOutput(NamedTuple):
     source: np.ndarray  # each masked position's row of `logits`
 
 
+@dataclass(eq=False, repr=False)
 class Sequence:
-    """`tokens` has no padding. Only the positions from `grid.start` to `grid.stop` are ever written."""
+    index: int
+    tokens: np.ndarray  # without padding; only the positions from `grid.start` to `grid.stop` are ever written
+    grid: BlockGrid
+    answer: slice  # without the surplus that fills a block-causal model's last block
+    base_sampler: Sampler
+    policy_state: PolicyState
+    end_ids: frozenset[int]
+    stop_at_eos: bool
+    random: np.random.Generator | None
+    constrain: Callable[..., BlockScores] | None
+    steps: int  # including those that committed nothing
 
-    def __init__(
-        self,
-        index: int,
-        tokens: np.ndarray,
-        grid: BlockGrid,
-        answer_stop: int,
-        sampler: Sampler,
-        policy_state: PolicyState,
-        end_ids: frozenset[int],
-        stop_at_eos: bool,
-        random: np.random.Generator | None,
-        constrain: Callable[..., BlockScores] | None,
-        steps: int,
-    ) -> None:
-        self.index, self.tokens, self.grid = index, tokens, grid
-        self.answer = slice(grid.start, answer_stop)  # without the surplus that fills a block-causal model's last block
-        self.mask_id, self.end_ids, self.stop_at_eos = sampler.mask_id, end_ids, stop_at_eos
-        self.policy_state, self.policy = policy_state, policy_state.policy
-        self.random, self.constrain, self._sampler = random, constrain, sampler
-        self.given = tokens != self.mask_id
-        self.order = np.full(len(tokens), -1, np.int64)
-        self.values = np.zeros((4, len(tokens)), np.float32)  # each position's scores at the moment of its commit
-        self.steps = steps  # idle ones included
+    def __post_init__(self) -> None:
+        self.mask_id, self.policy = self.base_sampler.mask_id, self.policy_state.policy
+        self.given = self.tokens != self.mask_id
+        self.order = np.full(len(self.tokens), -1, np.int64)
+        self.values = np.zeros((4, len(self.tokens)), np.float32)  # each position's scores at its commit
         self.commits = self.forwards = self.commits_before_pass = 0
         self.work = Work()
         self.latest: tuple[int, BlockScores, Choice] | None = None  # the last step, and where its sub-block starts
         self.cached_block: int | None = None  # the start of the block that the last forward pass ran on
-        self.block = grid.block_at(grid.start)
+        self.block = self.grid.block_at(self.grid.start)
+        self.uniform: np.ndarray | None = None
         self._move_on()
 
     @property
     def sampler(self) -> Sampler:
-        sampler = self._sampler.at_step(self.steps)
+        sampler = self.base_sampler.at_step(self.steps)
         return dataclasses.replace(sampler, temperature=0.0) if self.block.leading else sampler
 
     @property
@@ -109,6 +103,10 @@ class Sequence:
         twin.policy_state, twin.random = self.policy_state.copy(), copy.deepcopy(self.random)
         twin.work = dataclasses.replace(self.work)
         return twin
+
+    def close(self) -> None:
+        """Drops the policy's state, which may hold logits on the device, while a client may keep the request."""
+        del self.policy_state
 
     def count_pass(self) -> None:
         self.forwards += 1
@@ -194,4 +192,4 @@ class Sequence:
             self.block = self.grid.block_at(self.first_mask)
         # The sub-block's masked positions, counted from its start.
         self.masked = np.flatnonzero(self.tokens[self.block.sub_start : self.block.sub_stop] == self.mask_id)
-        self.uniform: np.ndarray | None = None
+        self.uniform = None
