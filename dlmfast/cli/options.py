@@ -46,12 +46,6 @@ def given(arguments: argparse.Namespace, *classes: type) -> dict[str, Any]:
     return {option.name: option.check(value) for option, value in pairs if value not in (None, option.default)}
 
 
-def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Keywords for `decode`, but for the policy and the two lengths, which each command reads in its own way."""
-    keywords = {"batch_size": arguments.batch_size} | given(arguments, DecodeParams, EngineConfig)
-    return {name: value for name, value in keywords.items() if name not in ("policy", "gen_length", "block_length")}
-
-
 def _parsing(option: Option) -> dict[str, Any]:
     kind = option.kind
     if kind.type is bool:
