@@ -109,7 +109,8 @@ def _option(default: Any, kind: Kind, help: str, remote: bool = False) -> Any:
 
 class _Checked:
     def __post_init__(self) -> None:
-        for name, option in options_of(type(self)).items():
+        group: type = type(self)
+        for name, option in options_of(group).items():
             object.__setattr__(self, name, option.check(getattr(self, name)))
 
 

@@ -203,7 +203,7 @@ def test_graph_sizes_are_few_and_hold_their_pass():
     padded = [graphs.graph_sizes(*each) for each in passes]
     assert (torch.tensor(padded) >= torch.tensor(passes)).all()
     assert all(sizes[0] <= max(128, 1.5 * each[0]) for sizes, each in zip(padded, passes, strict=True))
-    assert len(set(padded)) == 11
+    assert len(set(padded)) == 15
 
 
 @pytest.mark.parametrize("policy", ["topk", "threshold", "factor", "entropy_bound", "margin"])

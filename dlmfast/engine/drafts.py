@@ -73,7 +73,7 @@ def _candidates(sequence: Sequence, scores: BlockScores) -> tuple[np.ndarray, in
     if sequence.policy.may_remask or sequence.policy.needs:
         # A user's policy must not see a step that is not real, and others need more than the old scores hold.
         # If the last two steps were of one size, the next may be too.
-        sizes = [np.count_nonzero(sequence.order == sequence.commits - back) for back in (1, 2)]
+        sizes = [int(np.sum(sequence.order == sequence.commits - back)) for back in (1, 2)]
         return ranked, max(sizes[0], 1) if sequence.commits > 1 and sizes[0] == sizes[1] else 1
     picked = np.isin(ranked, sequence.fork().choose(scores).picks)
     return np.concatenate([ranked[picked], ranked[~picked]]), max(int(picked.sum()), 1)

@@ -20,7 +20,8 @@ from ..models.transformer import Transformer
 
 # The token counts that a pass is padded to. Up to 128 tokens a pass is bound by reading the weights, so padding is
 # nearly free. Past the last size it is bound by arithmetic, not by launches, and runs eagerly at its exact size.
-GRAPH_SIZES = (32, 64, 128, 192, 256, 384, 512)
+# 160 and 288 hold four and eight of Dream's cached passes, which are one token longer than their block.
+GRAPH_SIZES = (32, 64, 128, 160, 192, 256, 288, 384, 512)
 # Graphs are void once the KV cache has moved, so under graphs it grows in steps of this many slots.
 CACHE_STEP = 2048
 # A KV cache above this share of the GPU's memory is freed after a call, together with its graphs.
@@ -187,7 +188,9 @@ def capture(function: Callable[[], object], pool: Any, stream: torch.cuda.Stream
 def graph_sizes(tokens: int, logits: int, segments: int) -> tuple[int, int, int]:
     """The sizes that a pass is padded to. Few are distinct, since an unused segment or logit row costs little."""
     tokens = GRAPH_SIZES[bisect.bisect_left(GRAPH_SIZES, max(tokens, logits))]
-    return tokens, min(tokens, 128) if logits <= 128 else tokens, _round_up(segments, max(4, tokens // 16))
+    usual = tokens // 32  # segments, in blocks of the usual length
+    segments = usual if segments <= usual else _round_up(segments, 8 * usual)
+    return tokens, min(tokens, 128) if logits <= 128 else tokens, segments
 
 
 def can_capture(device: torch.device) -> bool:

@@ -54,7 +54,7 @@ class WrappedModel:
         """Logits [len(line), V] at these lines and positions of the rows, which are padded on the right."""
         lengths = np.array([len(row) for row in rows])
         inside = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.full(inside.shape, self.info.pad_id or 0, np.int64)
+        ids: np.ndarray = np.full(inside.shape, self.info.pad_id or 0, np.int64)
         ids[inside] = np.concatenate(rows)
         real = None if lengths.min() == lengths.max() else inside
         if self.narrow:
