@@ -1,11 +1,12 @@
 """Lookahead changes the number of passes, and nothing else."""
 
+import copy
 import random
 
 import pytest
 import torch
 from engine_support import MODELS_AND_CACHES, assert_same, finish, load, model_of, random_options
-from support import FAMILIES, Scripted, loaded, peaked, random_prompts, tiny
+from support import FAMILIES, Scripted, device_of, loaded, peaked, random_prompts, tiny
 
 import dlmfast
 from dlmfast import bundled
@@ -42,6 +43,21 @@ def test_same_tokens_order_and_draws(name, cache):
             assert_same(result, plain, SAME)
             torch.testing.assert_close(result.confidence, plain.confidence, atol=1e-3, rtol=0)
     assert sum(each.forwards for each in results) < sum(each.forwards for each in expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("name", "cache"), [("dream-tiny", "dual"), ("fast-dllm-v2-tiny", "exact")])
+def test_drafts_read_their_requests_cache_in_tritons_attention(name, cache):
+    model = copy.deepcopy(model_of(name)).to(device_of("triton"))
+    options = {"gen_length": 4, "block_length": 4, "policy": "topk", "cache": cache, "stop_at_eos": False}
+    prompt = next(
+        prompt
+        for prompt in random_prompts(*[4] * 20)
+        if dlmfast.decode(model_of(name), prompt, lookahead=1, **options).forwards < 4
+    )
+    result = dlmfast.decode(model, prompt, backend="triton", graphs=True, lookahead=1, **options)
+    assert_same(result, dlmfast.decode(model_of(name), prompt, **options), SAME)
+    assert result.forwards < 4
 
 
 @pytest.mark.parametrize(
