@@ -17,7 +17,7 @@ from ..utils.text import printable
 from .metrics import Totals, rates
 
 LOG_SECONDS = 30  # between lines, when stderr is a file
-# By heading: the summary's field, and its format.
+# By heading: the summary's field, and its format. A narrow terminal gets only the first ones.
 _COLUMNS = {
     "tokens/pass": ("tokens_per_forward", ".2f"),
     "tokens/s": ("answer_tps", ".1f"),
@@ -28,8 +28,6 @@ _COLUMNS = {
     "TFLOPs": ("tflops", ".4g"),
     "time s": ("seconds", ".1f"),
 }
-# A terminal with fewer columns than WIDE does not get these.
-WIDE, _WIDE_ONLY = 110, ("avg tokens", "TFLOPs", "time s")
 
 
 @contextlib.contextmanager
@@ -70,7 +68,8 @@ def number(value: float | None, decimals: int) -> str:
 def print_table(rows: Sequence[tuple[str, Totals]]) -> None:
     """A row for each run, with its label."""
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 1000)
-    columns = {name: column for name, column in _COLUMNS.items() if console.width >= WIDE or name not in _WIDE_ONLY}
+    room = console.width - max(len(label) for label, _ in rows) - len("  accuracy % (95% CI)")
+    columns = dict(list(_COLUMNS.items())[: max(room // 10, 3)])  # a column takes about ten characters
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("strategy", overflow="fold")
     for heading in ("accuracy % (95% CI)", *columns):
@@ -84,7 +83,8 @@ def print_table(rows: Sequence[tuple[str, Totals]]) -> None:
             *cells,
         )
     console.print(table)
-    print("tokens/pass and tokens/s count answer tokens. SRR and TPS also count end-token padding.")
+    padded = " SRR and TPS also count end-token padding." if "SRR" in columns else ""
+    print(f"tokens/pass and tokens/s count answer tokens.{padded}")
     if cut_off := sum(totals.sums["cut_off"] for _, totals in rows):
         answers = sum(totals.sums["traces"] for _, totals in rows)
         print(f"{cut_off} of {answers} answers were cut off by gen_length; a larger --gen-length lets them finish.")

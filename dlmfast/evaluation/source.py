@@ -13,13 +13,11 @@ from .. import bundled
 from ..loading.locate import Location, locate, read_config
 from ..models.architecture import read_decoding
 from ..models.families import Decoding
-from ..options import LoadConfig
+from ..options import DEFAULT_BLOCK_LENGTH, DEFAULT_POLICY, LoadConfig
 from ..utils.checks import one_of
 from . import digests
 from .config import DTYPES, dtype_name
 
-# What LLaDA, Dream and models of no known family get.
-DEFAULT_POLICY, DEFAULT_BLOCK_LENGTH = "dico", 128
 _STORED_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 

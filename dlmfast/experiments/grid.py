@@ -17,11 +17,11 @@ from typing import Any
 from .. import bundled
 from ..evaluation.config import DTYPES, dtype_name
 from ..evaluation.settings import DEFAULTS, Settings, is_file, policy_name
-from ..evaluation.source import DEFAULT_POLICY, Source
+from ..evaluation.source import Source
 from ..evaluation.tasks import TASKS
 from ..evaluation.voting import read_strategy
 from ..models.families import Decoding
-from ..options import DecodeParams, EngineConfig, LoadConfig, options_of
+from ..options import DEFAULT_POLICY, DecodeParams, EngineConfig, LoadConfig, options_of
 from ..utils.checks import one_of
 from ..utils.files import NestingError, parse_toml, read_toml, read_yaml
 from ..utils.limits import MAX_RUNS

@@ -24,7 +24,7 @@ from ..evaluation.run import BATCHES
 from ..evaluation.settings import Settings, policy_name
 from ..evaluation.source import Source
 from ..models.info import describe
-from ..options import DecodeParams, EngineConfig, LoadConfig, options_of
+from ..options import DEFAULT_POLICY, DecodeParams, EngineConfig, LoadConfig, options_of
 from ..utils import text
 from ..utils.checks import integer, real, unknown
 from ..utils.limits import MAX_DRAWS
@@ -183,6 +183,7 @@ class DiffusionLM(LM):
 
 def _with_parameters(policy: Any, parameters: dict[str, Any]) -> Any:
     """lm-eval splits its arguments at commas, so a policy's later parameters arrive as arguments of their own."""
+    policy = DEFAULT_POLICY if policy is None and parameters else policy
     name = policies.split(policy)[0] if isinstance(policy, str) else None
     for key in parameters:
         if name is None or (name in policies.BUILT_IN and key not in policies.defaults(name)):

@@ -18,9 +18,10 @@ from ..evaluation.metrics import Totals
 from ..evaluation.questions import GENERATED
 from ..evaluation.run import Run
 from ..evaluation.settings import DEFAULTS, is_file
-from ..evaluation.source import DEFAULT_POLICY, Source
+from ..evaluation.source import Source
 from ..evaluation.tasks import TASKS
 from ..evaluation.workers import WorkerLost, Workers
+from ..options import DEFAULT_POLICY
 from ..utils.checks import describe_error
 from ..utils.files import open_binary
 from ..utils.text import printable

@@ -266,6 +266,13 @@ def test_a_higher_limit_extends_a_run(from_file, tmp_path):
     assert outcomes(tmp_path / "grown") == outcomes(tmp_path / "whole")
 
 
+def test_the_manuals_example_extends_a_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    manual = (Path(__file__).parents[2] / "docs" / "results.md").read_text("utf-8")
+    first, second = (cli(capsys, *line.split()[1:]) for line in manual.splitlines() if line.startswith("dlmfast eval"))
+    assert first.status == second.status == 0 and "10 of 20 samples were in" in second.err
+
+
 def test_other_questions_do_not_extend_a_run(tmp_path):
     run = functools.partial(evaluate, "countdown", LLADA, out=tmp_path / "out", gen_length=4)
     run(data=write_rows(tmp_path / "rows.jsonl", ROWS["countdown"][:2]))

@@ -79,7 +79,7 @@ def test_arguments_as_lm_eval_passes_them():
     tokens = dlmfast.decode(lm.model, context, 4, eos_id=7, banned_ids=range(20, 400)).tokens[0].tolist()
     assert lm.generate_until(requests(("Once", {}))) == [text.to_text(lm.tokenizer, text.before_end(tokens, [7]))]
     assert lm.get_model_info()["quantize"] == lm.model.quantize == "int8"
-    assert DiffusionLM("bundled").name == "bundled"
+    assert DiffusionLM("bundled", seeds=2).policy == "dico:seeds=2"
 
 
 def test_a_block_causal_family_keeps_its_defaults():
