@@ -17,6 +17,40 @@ from .primitives import await_inputs, bound, dot, load, overlap_options, rounded
 Stack = tuple[torch.Tensor, torch.Tensor | None]
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def router_kernel(
+    logits_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    router_ptr: tl.tensor,
+    tokens: int,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    token = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    expert, total = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], tl.zeros((TILE, TILE), tl.float32)
+    for start in range(0, WIDTH, DEPTH):
+        lane = start + tl.arange(0, DEPTH)
+        weights = load(router_ptr + expert * WIDTH + lane[None, :], (expert < EXPERTS) & (lane[None, :] < WIDTH))
+        x = load(x_ptr + token * WIDTH + lane[:, None], (token < tokens) & (lane[:, None] < WIDTH))
+        total = dot(weights, x, total)
+    tl.store(logits_ptr + token * EXPERTS + expert, total, mask=(token < tokens) & (expert < EXPERTS))
+
+
+def router_logits(x: torch.Tensor, router: torch.Tensor) -> torch.Tensor:
+    """Unlike cuBLAS, this sums in one order whatever the number of tokens, so a row does not depend on its batch."""
+    tokens, (experts, width) = len(x), router.shape
+    logits = router.new_empty((tokens, experts))
+    with launching(x.device):
+        router_kernel[triton.cdiv(tokens, 16), triton.cdiv(experts, 16)](
+            logits, x, router, tokens, EXPERTS=experts, WIDTH=width, TILE=16, DEPTH=64, **overlap_options(x.device)
+        )
+    return logits
+
+
 @triton.jit
 def _best(values: tl.tensor, index: tl.tensor) -> tl.tensor:
     """The lowest `index` among the largest `values`."""

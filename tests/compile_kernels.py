@@ -113,7 +113,9 @@ def mixtures():
             return values, torch.empty(256, outputs) if int8 else None
 
         x = torch.empty(tokens, 2048, dtype=torch.bfloat16)
-        chosen, weights = experts.route(torch.empty(tokens, 256), torch.empty(256), 8, 4, 8, 2.5)
+        chosen, weights = experts.route(
+            experts.router_logits(x, torch.empty(256, 2048)), torch.empty(256), 8, 4, 8, 2.5
+        )
         experts.mix(ops.quantize(x) if int8 else x, chosen, weights, stack(1024, 2048), stack(2048, 512), x, ops)
 
     for tokens, int8 in ((32, False), (1024, False), (32, True), (1024, True)):

@@ -150,6 +150,19 @@ def test_int8_stays_close_and_survives_a_cast(name):
     assert torch.equal(cast(OFFICIAL[f"{name}.input_ids"], block_length=4).logits, logits)
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tokens_routing_does_not_depend_on_its_batch(backend, dtype):
+    kernels, device = expert_ops(backend, dtype), device_of(backend)
+    x, router = noise(21, 200).to(device, dtype), (noise(20, 200, seed=1) / 14).to(device)
+
+    def weights(rows):
+        return kernels.route(kernels.router_logits(rows, router), router[:, 0].contiguous(), 4, 2, 3, 2.5)[1]
+
+    torch.testing.assert_close(kernels.router_logits(x, router), (x.double() @ router.double().T).float())
+    assert torch.equal(weights(x)[18:], weights(x[18:].clone()))
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("groups", "size", "kept", "per_token"), [(8, 32, 4, 8), (3, 5, 2, 3), (1, 2, 1, 1)])
 def test_routing_follows_its_definition(backend, groups, size, kept, per_token):

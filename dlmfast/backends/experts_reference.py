@@ -12,6 +12,11 @@ from .int8_reference import Quantized
 Stack = tuple[torch.Tensor, torch.Tensor | None]
 
 
+def router_logits(x: torch.Tensor, router: torch.Tensor) -> torch.Tensor:
+    """fp32 [T, experts]. In fp32 torch's last bit would depend on the other rows, and int8 rounding magnifies that."""
+    return torch.nn.functional.linear(x.double(), router.double()).float()
+
+
 def route(
     logits: torch.Tensor, bias: torch.Tensor, groups: int, groups_per_token: int, per_token: int, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -19,7 +24,7 @@ def route(
 
     Experts are ranked by score plus `bias`, and only within the token's best groups. The weights ignore the bias.
     """
-    scores = logits.sigmoid()
+    scores = logits.double().sigmoid().float()  # float64 for the reason in router_logits
     ranks = (scores + bias).unflatten(1, (groups, -1))
     best_groups = ranks.topk(2).values.sum(2).topk(groups_per_token).indices
     dropped = torch.ones(ranks.shape[:2], dtype=torch.bool, device=ranks.device).scatter_(1, best_groups, False)

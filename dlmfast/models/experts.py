@@ -21,7 +21,7 @@ Writer = Callable[[torch.Tensor], object]
 
 
 def expert_ops(backend: str, dtype: torch.dtype) -> ModuleType:
-    """The module whose `route` and `mix` run the experts on this back end."""
+    """The module whose `router_logits`, `route` and `mix` run the experts on this back end."""
     if backend == "triton" and dtype != torch.float64:
         return importlib.import_module("..kernels.experts", __package__)
     return experts_reference
@@ -55,7 +55,7 @@ class Experts(nn.Module):
     ) -> torch.Tensor:
         """`shared` plus the chosen experts' outputs. `inputs` is `x`, quantised if the weights are."""
         mixture, kernels = self.mixture, expert_ops(backend, self.dtype)
-        logits = nn.functional.linear(x.float(), self.router)
+        logits = kernels.router_logits(x, self.router)
         counts = mixture.expert_groups, mixture.groups_per_token, mixture.experts_per_token
         chosen, weights = kernels.route(logits, self.router_bias, *counts, mixture.scale)
         stacks = (self.gate_up, self.gate_up_scale), (self.down, self.down_scale)
