@@ -244,6 +244,15 @@ def test_a_tokenizer_from_another_folder_or_beside_the_adapter(base, tmp_path):
         assert found("<answer>")["input_ids"] == [505] and found.chat_template == tokenizer.chat_template
 
 
+def test_settings_beside_an_adapter_are_read_or_pointed_out(base, tmp_path):
+    train(base, folder := tmp_path / "lora")
+    (folder / "generation_config.json").write_text('{"eos_token_id": 501}')
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.warns(UserWarning, match="chat_template.jinja is not read"):
+        model, _ = dlmfast.load(folder)
+    assert 501 in describe(model, model.device).end_ids
+
+
 def test_a_base_model_does_not_get_the_chat_template_that_it_ships(tmp_path):
     folder = shutil.copytree(CHECKPOINTS / "llada-tiny", tmp_path / "base")
     template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]

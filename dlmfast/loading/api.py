@@ -79,7 +79,7 @@ def load(
     location = locate(source, revision, adapter, tokenizer)
     loaded_tokenizer = load_tokenizer(location.tokenizer)
     weights = Checkpoint(config, location, len(loaded_tokenizer), target, number_type, quantize)
-    config = with_special_ids(weights.config, loaded_tokenizer, FAMILIES[name], weights.arch.vocab, location.folder)
+    config = with_special_ids(weights.config, loaded_tokenizer, FAMILIES[name], weights.arch.vocab, location)
     model = _build_if_it_fits(config, weights)
     model.adapter = str(location.adapter) if location.adapter else None
     return model, loaded_tokenizer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,15 +22,14 @@ WEIGHT_FILES = [
 ]
 ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
 ADAPTER_CONFIG = "adapter_config.json"
+VOCABULARY_FILES = ["tokenizer.json", "vocab.json", "merges.txt"]
 TOKENIZER_FILES = [
-    *("tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json"),
+    *(*VOCABULARY_FILES, "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
 ]
 # On the hub `*` also matches a slash. No pattern begins with it, so a trainer's checkpoint-N/ folders are skipped.
-_FIRST_DOWNLOAD = [
-    *("config.json", "generation_config.json", *TOKENIZER_FILES, ADAPTER_CONFIG, ADAPTER_FILES[0]),
-    *(*WEIGHT_FILES[:2], "model-*-of-*.safetensors"),
-]
+_SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES, ADAPTER_CONFIG, ADAPTER_FILES[0]]
+_SAFETENSORS = [*WEIGHT_FILES[:2], "model-*-of-*.safetensors"]
 
 
 class Location(NamedTuple):
@@ -81,7 +81,9 @@ def locate(name: Any, revision: str | None = None, adapter: Any = None, tokenize
         raise ValueError(f"there are two adapters, in {adapters[0]} and in {adapters[1]}, and only one can be merged")
     if tokenizer is None:
         # A fine-tune that added tokens saves its tokenizer with its adapter.
-        own = next((folder for folder in folders if present(folder, TOKENIZER_FILES[:4])), folders[-1])
+        own = next((folder for folder in folders if present(folder, VOCABULARY_FILES)), folders[-1])
+        for path in present(folders[0], TOKENIZER_FILES)[:1] if own != folders[0] else ():
+            warnings.warn(f"{path} is not read: with no vocabulary beside it, {own}'s tokenizer is used", stacklevel=3)
     else:
         own = fetch_tokenizer(tokenizer)
     return Location(folders[-1], next(iter(adapters), None), own)
@@ -163,7 +165,7 @@ def _file(source: str, revision: str | None, name: str) -> Path:
 def _fetch(source: str, revision: str | None, weights: bool = True) -> Path:
     if os.path.isdir(source):
         return Path(source)
-    folder = _download(source, revision, _FIRST_DOWNLOAD if weights else _FIRST_DOWNLOAD[:-3])
+    folder = _download(source, revision, _SMALL_FILES + _SAFETENSORS if weights else _SMALL_FILES)
     # Repositories often hold their weights in both formats, so pickles are fetched only where nothing else is.
     if _is_adapter(folder) and not present(folder, ADAPTER_FILES):
         _download(source, revision, ADAPTER_FILES)

@@ -14,7 +14,7 @@ from ..models.families import Family
 from ..utils.checks import integer, token_id
 from ..utils.files import read_text
 from ..utils.limits import MAX_DOCUMENT_LENGTH
-from .locate import TOKENIZER_FILES, present, read_object
+from .locate import TOKENIZER_FILES, Location, present, read_object
 
 END_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|role_end|>")
 # A model that was trained on these has them as single tokens. Other templates, such as Tulu's, use plain text.
@@ -132,7 +132,7 @@ def special_ids(config: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
 
 
 def with_special_ids(
-    config: dict[str, Any], tokenizer: Any, family: Family, vocab: int, folder: Path
+    config: dict[str, Any], tokenizer: Any, family: Family, vocab: int, location: Location
 ) -> dict[str, Any]:
     """The config with its mask id and every end id. The tokenizer's mask token is made to agree with it."""
     added = tokenizer.get_added_vocab()
@@ -153,8 +153,9 @@ def with_special_ids(
     for key in ("eos_token_id", "eot_token_id"):
         _ids(f"the config's {key}", config.get(key))
     ends: list[Any] = _ids("the config's end_token_ids", config.get("end_token_ids"))
-    for path in present(folder, ["generation_config.json"]):
-        ends += _ids(f"the eos_token_id in {path}", read_object(path).get("eos_token_id"))
+    for folder in filter(None, (location.folder, location.adapter)):
+        for path in present(folder, ["generation_config.json"]):
+            ends += _ids(f"the eos_token_id in {path}", read_object(path).get("eos_token_id"))
     if config.get("pad_token_id") is not None:
         integer("the config's pad_token_id", config["pad_token_id"], least=-1)
     # A diffusion model learns to fill the rest of its answer with the token that its training padded with.
