@@ -11,10 +11,11 @@ import pytest
 import torch
 from engine_support import MODELS_AND_CACHES, Doubter, TopFive, assert_same, finish, model_of, random_options
 from plain import OfficialDream
-from support import Scripted, noise, peaked, random_prompts, tiny
+from support import CHECKPOINTS, Scripted, noise, peaked, random_prompts, tiny
 
 import dlmfast
 from dlmfast.engine.sampler import spawn_seed
+from dlmfast.models import linear
 from dlmfast.scoring.buffers import SamplerOutput
 
 MASK, END = 7, 6
@@ -185,7 +186,7 @@ def test_sub_blocks_finish_from_left_to_right():
     assert result.order.tolist() == [[1, 0, 3, 2, 4, 6, 5]]
 
 
-@pytest.mark.parametrize("policy", ["dico", TopFive(), Doubter()])
+@pytest.mark.parametrize("policy", ["dico", "klass", TopFive(), Doubter()])
 def test_a_fork_goes_on_as_the_original_does(policy):
     engine = dlmfast.Engine(tiny("llada-tiny"))
     request = engine.add([1, 2], gen_length=24, policy=policy, temperature=1.0, seed=0, stop_at_eos=False)
@@ -231,3 +232,15 @@ def test_a_finished_request_keeps_no_logits():
     state = weakref.ref(request._sequence.policy_state)
     finish(engine)
     assert state() is None and request.result().tokens.shape == (1, 2)
+
+
+@pytest.mark.parametrize("cache", ["prefix", "dual"])
+@pytest.mark.parametrize("graphs", [False, True])
+def test_weights_packed_for_the_cpu_give_the_same_tokens_with_a_cache(monkeypatch, cache, graphs):
+    plain = tiny("dream-tiny")
+    monkeypatch.setattr(linear, "PACK_FROM", 1)
+    monkeypatch.setattr(linear.onednn, "is_faster", lambda _: torch.backends.mkldnn.is_available())
+    packed, prompts = dlmfast.load(CHECKPOINTS / "dream-tiny", "cpu")[0], random_prompts(3, 9)
+    assert packed.head.weight.is_mkldnn == torch.backends.mkldnn.is_available()
+    actual, expected = (dlmfast.decode(model, prompts, 12, 5, cache=cache, graphs=graphs) for model in (packed, plain))
+    assert_same(actual, expected)

@@ -49,6 +49,8 @@ class SequenceOutput(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Sequence:
+    """Positions count from the prompt's start. `block` is where the first mask stands, and `done` that none is left."""
+
     index: int
     tokens: np.ndarray  # without padding; only the positions from `grid.start` to `grid.stop` are ever written
     grid: BlockGrid
