@@ -63,10 +63,15 @@ class Running:
         return float(found[1]) if found else 0
 
     def wait_until(self, running, waiting=0):
-        deadline = time.monotonic() + 10
-        while (self.metric("num_requests_running"), self.metric("num_requests_waiting")) != (running, waiting):
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        names = "num_requests_running", "num_requests_waiting"
+        wait_for(lambda: tuple(map(self.metric, names)) == (running, waiting))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 @contextlib.contextmanager
@@ -194,9 +199,13 @@ def test_64_concurrent_requests_each_equal_chat_alone(tiny, llm):
         return answers
 
     alone = [llm.chat(messages, gen_length=length, **options) for messages, length, options in map(case, range(64))]
-    before = tiny.metric("forward_passes_total")
+    before, worker = tiny.metric("forward_passes_total"), tiny.server.service.worker
     with ThreadPoolExecutor(64) as pool:
-        assert list(pool.map(ask, range(64))) == [[(o.text, o.finish_reason) for o in outputs] for outputs in alone]
+        # The engine waits until all have arrived, however fast this machine is.
+        with worker.engine.exclusive():
+            answers = pool.map(ask, range(64))
+            wait_for(lambda: len(worker._jobs) == 64)
+        assert list(answers) == [[(o.text, o.finish_reason) for o in outputs] for outputs in alone]
     assert tiny.metric("forward_passes_total") - before < sum(o.forwards for outputs in alone for o in outputs) / 2
 
 
@@ -205,6 +214,9 @@ def test_harmless_fields_are_accepted(tiny):
     fields |= {"frequency_penalty": 0.0, "logit_bias": {}, "top_logprobs": 0, "temperature": None, "top_k": -1}
     fields |= {"response_format": {"type": "text"}, "n": None, "top_p": 1, "audio": None}
     assert chat(tiny, max_tokens=6, extra_body=fields).choices == chat(tiny, max_tokens=6).choices
+    for logprobs in (False, 0):
+        (choice,) = tiny.call(COMPLETIONS, {"prompt": "a", "max_tokens": 2, "logprobs": logprobs})[1]["choices"]
+        assert (choice["logprobs"] is None) == (logprobs is False)
 
 
 @pytest.mark.parametrize(
@@ -241,7 +253,7 @@ def test_harmless_fields_are_accepted(tiny):
         (CHAT, {"json_schema": "schema.json"}, 400, "json_schema"),
         (CHAT, {"choices": ["é"], "max_tokens": 1, "stream": True}, 400, "the shortest needs 2 tokens"),
         (COMPLETIONS, {"echo": True}, 400, "echo is not supported"),
-        (COMPLETIONS, {"logprobs": 5}, 400, "logprobs"),
+        (COMPLETIONS, {"logprobs": 5}, 400, "logprobs: Input should be less than or equal to 1"),
         (COMPLETIONS, {"prompt": []}, 400, "prompt must be"),
         (COMPLETIONS, {"prompt": [[1], [10**6]]}, 400, "outside the vocabulary"),
         (COMPLETIONS, {"prompt": [10**30]}, 400, "prompt"),
@@ -314,6 +326,15 @@ def test_a_client_that_does_not_read_holds_up_nothing(tiny, llm, monkeypatch):
         events = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
     (alone,) = llm.generate("a", gen_length=60, block_length=2, policy="topk", eos_id=[])
     assert len(events) < 10 and "".join(event["choices"][0]["text"] for event in events) == alone.text
+
+
+def test_a_request_whose_logits_go_bad_fails_alone(tiny):
+    with contextlib.closing(tiny.send(COMPLETIONS, ENDLESS)):
+        tiny.wait_until(running=1)
+        with pytest.raises(openai.InternalServerError, match="NaN"):
+            chat(tiny, max_tokens=4, extra_body={"cfg_scale": 1e300})
+        assert tiny.metric("num_requests_running") == 1
+    tiny.wait_until(running=0)
 
 
 def test_a_pass_that_runs_out_of_memory_fails_only_its_longest_request(tiny, llm, monkeypatch):

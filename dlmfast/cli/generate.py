@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import bundled, policies
-from ..options import DecodeParams, EngineConfig
+from ..options import DEFAULT_POLICY, DecodeParams, EngineConfig
 from ..text.prompts import Prompt, build_constraint, read_stops
 from ..utils import text
 from ..utils.files import parse_json, read_json
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.model is None:
         prompts, gen_length = _for_bundled_model(arguments, prompts)
         keywords = {"gen_length": gen_length} | keywords
-    chosen = {name: policies.resolve(name) for name in arguments.policy or []}
+    chosen: dict[str, Any] = {name: policies.resolve(name) for name in arguments.policy or []}
 
     batch = _Batch(arguments, [prompt for _, prompt in prompts], keywords)
     for name, policy in (chosen or {batch.default_policy: None}).items():
@@ -130,7 +130,7 @@ class _Batch:
         model, tokenizer = options.load_model(arguments)
         self.engine = TextEngine(Engine(model, **config), tokenizer)
         info = self.engine.engine.info
-        self.default_policy = info.decoding.policy or "dico"
+        self.default_policy = info.decoding.policy or DEFAULT_POLICY
         self.pieces = Pieces.of(tokenizer, info, DecodeParams(**keywords))
         self.traces: list[dict[str, Any]] = []
         constraint = build_constraint(tokenizer, arguments.regex, schema, arguments.choices)
@@ -147,7 +147,8 @@ class _Batch:
         seconds = time.perf_counter() - started
 
         committed = [int((each.result.order >= 0).sum()) for each in completions]
-        shared = {"tps": sum(committed) / seconds, "seconds": seconds, "backend": completions[0].result.backend}
+        tps, backend = sum(committed) / seconds, completions[0].result.backend
+        shared: dict[str, Any] = {"tps": tps, "seconds": seconds, "backend": backend}
         records = [self._record(i, name, each, committed[i]) | shared for i, each in enumerate(completions)]
         for record in records:
             if self.arguments.json:
@@ -156,8 +157,8 @@ class _Batch:
                 print(text.printable(record["text"]), end="\n\n" if separate else "\n", flush=True)
 
         steps, forwards = (sum(record[key] for record in records) for key in ("steps", "forwards"))
-        figures = f"steps={steps} forwards={forwards} SRR={sum(committed) / forwards:.2f} TPS={shared['tps']:.1f}"
-        print(f"backend={shared['backend']} {figures} policy={text.printable(name)}", file=sys.stderr)
+        figures = f"steps={steps} forwards={forwards} SRR={sum(committed) / forwards:.2f} TPS={tps:.1f}"
+        print(f"backend={backend} {figures} policy={text.printable(name)}", file=sys.stderr)
         if cut := sum(record["finish_reason"] == "length" for record in records):
             text_options.warn_cut_off(completions[0].gen_length, cut, len(records))
 

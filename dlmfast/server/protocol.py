@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic
 from pydantic import Field
@@ -146,7 +146,7 @@ class CompletionBody(Body):
 
     prompt: Any
     # OpenAI counts the likeliest alternatives here. Only the chosen token's log-probability is kept.
-    logprobs: int | None = Field(None, ge=0, le=1)
+    logprobs: Annotated[int, Field(ge=0, le=1)] | bool = False
 
     @property
     def prompts(self) -> list[Any]:
@@ -156,7 +156,7 @@ class CompletionBody(Body):
 
     @property
     def wants_logprobs(self) -> bool:
-        return self.logprobs is not None
+        return self.logprobs is not False
 
 
 SomeBody = TypeVar("SomeBody", bound=Body)
@@ -178,7 +178,8 @@ def read_body(kind: type[SomeBody], data: bytes) -> SomeBody:
         body = kind.model_validate(fields)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        name = ".".join(map(str, first["loc"]))
+        # The last part of a location inside a union names a type, and no field.
+        name = ".".join(str(part) for part in first["loc"] if str(part).isidentifier())
         raise ApiError(400, f"{name}: {first['msg']}", name) from None
     body._options = {name: _read_option(name, value) for name, value in fields.items() if name in REMOTE_OPTIONS}
     if len(body.prompts) * body.n > MAX_SERVED_ANSWERS:
