@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .policies.base import Decision, Policy, RowState
     from .scoring.scores import Scores
     from .text.llm import LLM
+    from .transducer.lm import TransducedLM
 
 __all__ = [
     "LLM",
@@ -30,6 +31,7 @@ __all__ = [
     "RowState",
     "Scores",
     "Step",
+    "TransducedLM",
     "compat",
     "convert",
     "decode",
@@ -52,6 +54,7 @@ _HOMES = {
     "RowState": "policies.base",
     "Scores": "scoring.scores",
     "Step": "engine.result",
+    "TransducedLM": "transducer.lm",
     "convert": "loading.api",
     "decode": "engine.api",
     "generate": "compat.llada",

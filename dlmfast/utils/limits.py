@@ -23,6 +23,14 @@ MAX_CONSTRAINT_STATE_POSITIONS = 1 << 24
 MAX_CONSTRAINT_TRANSITION_POSITIONS = 1 << 28
 # Bytes of built automata that are kept for reuse.
 MAX_CONSTRAINT_CACHE = 1 << 28
+# Characters of a transducer's file.
+MAX_TRANSDUCER_LENGTH = 50_000_000
+# Sets of a transducer's states that are visited to tell whether one of them accepts every input.
+MAX_TRANSDUCER_SUBSETS = 100_000
+# The search for one byte of output: the bytes of input that it reads, and the hypotheses that it expands times the
+# cost of one, which is 16 plus the symbols that can follow (the distinct bytes of the vocabulary, and the end).
+MAX_TRANSDUCER_DEPTH = 2_000
+MAX_TRANSDUCER_WORK = 4_000_000
 # Questions of one evaluation.
 MAX_QUESTIONS = 10_000_000
 # Solved examples in one prompt, and answers decoded for one question.

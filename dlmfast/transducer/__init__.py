@@ -1,0 +1,1 @@
+"""`TransducedLM`: probabilities over bytes, and over the output of a finite-state transducer."""

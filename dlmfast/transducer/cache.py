@@ -1,0 +1,29 @@
+"""A cache with a budget of memory."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+Key, Value = TypeVar("Key"), TypeVar("Value")
+
+
+class Cache(Generic[Key, Value]):
+    """Forgets the least recently used values when their sizes pass the budget, but never the newest."""
+
+    def __init__(self, budget: int) -> None:
+        self._room = budget
+        self._entries: OrderedDict[Key, tuple[Value, int]] = OrderedDict()
+
+    def get(self, key: Key) -> Value | None:
+        if key not in self._entries:
+            return None
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    def add(self, key: Key, value: Value, size: int) -> None:
+        """The key must be new."""
+        self._entries[key] = value, size
+        self._room -= size
+        while self._room < 0 and len(self._entries) > 1:
+            self._room += self._entries.popitem(last=False)[1][1]

@@ -1,0 +1,50 @@
+"""A diffusion model's next-token logits: those of the first mask, with one block of masks after the context."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import backends
+from ..engine.graphs import EagerRunner
+from ..engine.wrapped_model import WrappedModel
+from ..models.forward_batch import Segment
+from ..models.info import ModelInfo, unwrap
+from ..models.official import SharedWeights
+from ..models.transformer import Transformer
+
+_TOKENS_PER_PASS = 1 << 13
+
+
+class DiffusionModel:
+    def __init__(self, model: Any, info: ModelInfo, start: list[int], mask_id: int, block_length: int) -> None:
+        self.info, self.start, self.masks = info, start, [mask_id] * block_length
+        inner = unwrap(model)
+        if info.decoding.block_causal and not isinstance(inner, Transformer):
+            # The official forward pass cannot be given the blocks, so ours runs on its weights.
+            weights = SharedWeights(inner)
+            inner = Transformer(weights.config, weights)
+        self.model = inner if isinstance(inner, Transformer) else WrappedModel(model, info)
+
+    @torch.no_grad()
+    def __call__(self, contexts: list[list[int]]) -> torch.Tensor:
+        rows = [np.array(self.start + context + self.masks) for context in contexts]
+        longest = max(map(len, rows))
+        self.info.check_length(longest)
+        size = max(1, _TOKENS_PER_PASS // longest)
+        return torch.cat([self._logits(rows[first : first + size]) for first in range(0, len(rows), size)])
+
+    def _logits(self, rows: list[np.ndarray]) -> torch.Tensor:
+        block = len(self.masks)
+        if isinstance(self.model, WrappedModel):
+            return self.model.logits(rows, [np.array([len(row) - block]) for row in rows])
+        segments = []
+        for row in rows:
+            first_mask = len(row) - block
+            key_counts = self.info.decoding.key_counts(np.arange(len(row)), len(row), block, first_mask)
+            segments.append(Segment(row, 0, key_counts, np.array([max(first_mask - self.info.shift, 0)])))
+        device = self.info.device
+        backend = backends.resolve("auto", device).name if device.type in ("cpu", "cuda") else "torch"
+        return EagerRunner().run(self.model, backend, segments, 0)
