@@ -12,6 +12,7 @@ import triton.language as tl
 
 from .common import NEG_INF, NO_INDEX, launching
 from .layer import Quantized
+from .matmul import multiply
 from .primitives import await_inputs, bound, dot, load, overlap_options, rounded, store
 
 Stack = tuple[torch.Tensor, torch.Tensor | None]
@@ -174,26 +175,14 @@ def grouped_matmul_kernel(
     await_inputs(OVERLAP)
     expert = tl.program_id(1).to(tl.int64)
     count = tl.load(counts_ptr + expert)
-    output, lane = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, DEPTH)
+    output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     # Rows past the end repeat the last one, which keeps masks out of the inner loop.
     weight_row = expert * outputs + tl.minimum(output, outputs - 1)
     for first in range(0, bound(count), PAIRS):
         place = first + tl.arange(0, PAIRS)
         pair = tl.load(members_ptr + expert * tokens + tl.minimum(place, count - 1)).to(tl.int64)
         x_row = pair // PAIRS_PER_ROW
-        weight_tile = weight_ptr + weight_row[:, None] * depth + lane[None, :]
-        x_tile = x_ptr + x_row[None, :] * depth + lane[:, None]
-        total = tl.zeros((OUTPUTS, PAIRS), tl.float32 if x_scales_ptr is None else tl.int32)
-        for start in range(0, bound(depth), DEPTH):
-            if EVEN:
-                total = dot(tl.load(weight_tile), tl.load(x_tile), total)
-            else:
-                weights = tl.load(weight_tile, mask=lane[None, :] < depth - start, other=0)
-                total = dot(weights, tl.load(x_tile, mask=lane[:, None] < depth - start, other=0), total)
-            weight_tile += DEPTH
-            x_tile += DEPTH
-
-        result = total.to(tl.float32)
+        result = multiply(weight_ptr + weight_row[:, None] * depth, x_ptr + x_row[None, :] * depth, depth, DEPTH, EVEN)
         if x_scales_ptr is not None:
             result = result * tl.load(x_scales_ptr + x_row)[None, :] * tl.load(weight_scales_ptr + weight_row)[:, None]
         inside = (place < count)[None, :] & (output < outputs)[:, None]

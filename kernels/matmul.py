@@ -22,6 +22,29 @@ class Tiling(NamedTuple):
     stages: int
 
 
+@triton.jit
+def multiply(
+    weight_rows: tl.tensor, x_rows: tl.tensor, depth: int, DEPTH: tl.constexpr, EVEN: tl.constexpr
+) -> tl.tensor:
+    """fp32 [outputs, tokens], from pointers to the rows' starts: [outputs, 1] and [1, tokens]. int8 sums are exact.
+
+    The weight is the left operand, because Hopper's matrix instruction needs 64 rows there, and only 8 on the right.
+    """
+    lane = tl.arange(0, DEPTH)
+    weight_tile, x_tile = weight_rows + lane[None, :], x_rows + lane[:, None]
+    sum_type: tl.constexpr = tl.int32 if x_rows.dtype.element_ty == tl.int8 else tl.float32
+    total = tl.zeros((weight_rows.shape[0], x_rows.shape[1]), sum_type)
+    for start in range(0, bound(depth), DEPTH):
+        if EVEN:
+            total = dot(tl.load(weight_tile), tl.load(x_tile), total)
+        else:
+            weights = tl.load(weight_tile, mask=lane[None, :] < depth - start, other=0)
+            total = dot(weights, tl.load(x_tile, mask=lane[:, None] < depth - start, other=0), total)
+        weight_tile += DEPTH
+        x_tile += DEPTH
+    return total.to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def matmul_kernel(
     out_ptr: tl.tensor,
@@ -42,7 +65,7 @@ def matmul_kernel(
 ) -> None:
     # Tokens vary fastest across programs, so that those that run together read the same weights.
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    output, lane = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, DEPTH)
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     # Rows past the end repeat the last one, which keeps masks out of the loop.
     weight_rows = weight_ptr + tl.minimum(output, outputs - 1).to(tl.int64)[:, None] * depth
     x_rows = x_ptr + tl.minimum(token, tokens - 1).to(tl.int64)[None, :] * depth
@@ -53,19 +76,7 @@ def matmul_kernel(
         tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
     await_inputs(OVERLAP)
 
-    # The weight is the left operand, because Hopper's matrix instruction needs 64 rows there, and 8 on the right.
-    total = tl.zeros((OUTPUTS, TOKENS), tl.float32 if x_scales_ptr is None else tl.int32)
-    weight_tile, x_tile = weight_rows + lane[None, :], x_rows + lane[:, None]
-    for start in range(0, bound(depth), DEPTH):
-        if EVEN:
-            total = dot(tl.load(weight_tile), tl.load(x_tile), total)
-        else:
-            weights = tl.load(weight_tile, mask=lane[None, :] < depth - start, other=0)
-            total = dot(weights, tl.load(x_tile, mask=lane[:, None] < depth - start, other=0), total)
-        weight_tile += DEPTH
-        x_tile += DEPTH
-
-    result = total.to(tl.float32)
+    result = multiply(weight_rows, x_rows, depth, DEPTH, EVEN)
     if x_scales_ptr is not None:
         result *= load(x_scales_ptr + token, token < tokens)[None, :]
         result *= load(weight_scales_ptr + output, output < outputs)[:, None]
