@@ -81,8 +81,8 @@ def route_kernel(
     offset = tl.where(inside, expert, 0)
     scores = 1.0 / (1.0 + tl.exp(-load(logits_ptr + token * (GROUPS * GROUP_SIZE) + offset, inside)))
     ranks = scores + load(bias_ptr + offset, inside)
-    # With finite ranks a token always gets distinct experts, whatever it holds. A NaN still reaches its weights.
-    ranks = tl.minimum(tl.maximum(tl.where(ranks == ranks, ranks, 0.0), -1e30), 1e30)
+    # With finite ranks a token always gets distinct experts. A NaN ranks first, so that it reaches the weights.
+    ranks = tl.minimum(tl.maximum(tl.where(ranks == ranks, ranks, 1e30), -1e30), 1e30)
     ranks = tl.where(inside, ranks, NEG_INF)
 
     first = tl.max(ranks, 1)
