@@ -55,6 +55,12 @@ def test_each_family_is_decoded_as_decode_does_by_default(folder, block_length, 
     assert summary["forwards"] == result.forwards.item() and summary["tflops"] > 0
 
 
+def test_lookahead_saves_passes_and_changes_no_answer():
+    plain, ahead = (evaluate("sudoku", limit=3, policy="topk", lookahead=drafts) for drafts in (0, 3))
+    assert (ahead["steps"], ahead["correct"]) == (plain["steps"], plain["correct"])
+    assert ahead["mean_conf"] == pytest.approx(plain["mean_conf"], abs=1e-4) and ahead["forwards"] < plain["forwards"]
+
+
 def test_a_familys_defaults_are_stored(words, tmp_path):
     run = functools.partial(evaluate, "qa", SDAR, data=words, limit=1, gen_length=8, out=tmp_path / "out")
     config = run()["config"]
