@@ -98,7 +98,8 @@ class Tracer:
                 finish(live.pop(request), self._trace(request, result, seconds.pop(request)))
 
     def _add(self, wanted: TraceRequest) -> Request:
-        params = dict(self.params, seed=trace_seed(self.settings.seed, wanted.index, wanted.trace_id))
+        params = self.params.copy()
+        params["seed"] = trace_seed(self.settings.seed, wanted.index, wanted.trace_id)
         # The longest go first: rows of like length then share a pass, and a lack of memory shows at once.
         return self.engine.add(wanted.prompt, priority=-len(wanted.prompt), **params)
 

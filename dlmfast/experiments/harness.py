@@ -76,6 +76,7 @@ class DiffusionLM(LM):
         settings = dataclasses.replace(settings, policy=source.family[1].policy if policy is None else policy)
         self.policy = policy_name(settings.policy)
         keywords = settings.decode_keywords(self.tokenizer, self.info.mask_id) | settings.keywords(EngineConfig)
+        del keywords["seed"]  # each request gets one of its own
         # Only what the user gave overrides a task's own sampling.
         self.options = {key: value for key, value in keywords.items() if key != "temperature" or key in options}
         self.end_ids = self.info.end_ids if settings.eos_id is None else settings.eos_id
@@ -142,7 +143,7 @@ class DiffusionLM(LM):
         """Each answer's text, and whether it filled all positions."""
         if not self.counts["forwards"]:
             self._warm_up(prompts[: options["batch_size"]], options)
-        result = decode(self.model, prompts, **dict(options, seed=seeds))
+        result = decode(self.model, prompts, seed=seeds, **options)
         kept = [text.before_end(row, self.end_ids) for row in result.tokens.tolist()]
         self.counts["traces"] += len(kept)
         self.counts["positions"] += int((result.order >= 0).sum())
@@ -154,7 +155,7 @@ class DiffusionLM(LM):
     def _warm_up(self, prompts: list[list[int]], options: dict[str, Any]) -> None:
         """Compiles the kernels before the clock starts. A GPU captures a graph for each shape, so it decodes all."""
         short: dict[str, Any] = {} if self.info.device.type == "cuda" else {"gen_length": 2, "constraint": None}
-        decode(self.model, prompts, **options | short)
+        decode(self.model, prompts, seed=0, **options | short)
 
     def _encode(self, prompt: str) -> list[int]:
         # A chat template writes the opening token itself.
