@@ -1,6 +1,6 @@
 """What the decision's kernels share. This folder has no __init__.py on purpose: see docs/architecture.md.
 
-The interpreter, which CI runs, sets the style: values are widened to fp32 straight after a load, loops with a
+Triton's interpreter, which CI runs, sets the style: values are widened to fp32 straight after a load, loops with a
 run-time bound use `while`, and an argmax is a maximum followed by the lowest index that equals it.
 """
 
@@ -79,21 +79,21 @@ INTERPRETED = not isinstance(below, triton.runtime.JITFunction)
 UNSPECIALISED = ["block", "mask_id", "tokens_row_stride", "tokens_stride"]
 
 
-def job_arguments(job: SamplerInput) -> dict[str, Any]:
+def input_arguments(inputs: SamplerInput) -> dict[str, Any]:
     """The arguments through which every decision kernel finds its logits."""
-    tokens_strides = (0, 0) if job.tokens is None else job.tokens.stride()
+    tokens_strides = (0, 0) if inputs.tokens is None else inputs.tokens.stride()
     return {
-        "logits_ptr": job.logits,
-        "source_ptr": job.source,
-        "tokens_ptr": job.tokens,
-        "banned_ptr": job.banned.table(job.logits),
-        "row_stride": job.logits.stride(0),
-        "position_stride": job.logits.stride(1),
+        "logits_ptr": inputs.logits,
+        "source_ptr": inputs.source,
+        "tokens_ptr": inputs.tokens,
+        "banned_ptr": inputs.banned.table(inputs.logits),
+        "row_stride": inputs.logits.stride(0),
+        "position_stride": inputs.logits.stride(1),
         "tokens_row_stride": tokens_strides[0],
         "tokens_stride": tokens_strides[1],
-        "block": job.shape[1],
-        "vocab": job.logits.shape[2],
-        "mask_id": job.mask_id,
+        "block": inputs.shape[1],
+        "vocab": inputs.logits.shape[2],
+        "mask_id": inputs.mask_id,
     }
 
 

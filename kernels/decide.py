@@ -7,7 +7,7 @@ import triton.language as tl
 from ..policies import rules
 from ..scoring import scores
 from ..scoring.buffers import SamplerInput, SamplerOutput
-from .common import NEG_INF, NO_INDEX, UNSPECIALISED, below, job_arguments, launching, options_for, source_of
+from .common import NEG_INF, NO_INDEX, UNSPECIALISED, below, input_arguments, launching, options_for, source_of
 from .scan import FIELDS
 
 NOT_MASKED = tl.constexpr(scores.NOT_MASKED)
@@ -195,10 +195,14 @@ def decide_kernel(
 
 
 def decide(
-    job: SamplerInput, partial: torch.Tensor, given: torch.Tensor | None, rule: rules.Rule | None, output: SamplerOutput
+    inputs: SamplerInput,
+    partial: torch.Tensor,
+    given: torch.Tensor | None,
+    rule: rules.Rule | None,
+    output: SamplerOutput,
 ) -> None:
-    """Fills `output` from what `scan` returned for the job."""
-    rows, block = job.shape
+    """Fills `output` from what `scan` returned for the input."""
+    rows, block = inputs.shape
     splits = partial.shape[2]
     # A rule needs the whole block in one program; scores alone can be spread over many.
     width = max(32, triton.next_power_of_2(block)) if rule else 32
@@ -209,7 +213,7 @@ def decide(
             output.token,
             output.values,
             output.picked,
-            **job_arguments(job),
+            **input_arguments(inputs),
             splits=splits,
             plane=rows * block,
             limit=rule.limit if rule else 0.0,

@@ -12,7 +12,7 @@ from .common import (
     NO_INDEX,
     UNSPECIALISED,
     allowed,
-    job_arguments,
+    input_arguments,
     launching,
     load_tile,
     options_for,
@@ -85,17 +85,17 @@ def draw_kernel(
         tl.store(drawn_ptr + index, chosen * TILE + offset)
 
 
-def draw(job: SamplerInput) -> torch.Tensor:
+def draw(inputs: SamplerInput) -> torch.Tensor:
     """Returns int64 [rows, block], written for masked positions only."""
-    vocab = job.logits.shape[2]
+    vocab = inputs.logits.shape[2]
     tile = min(2048, tile_for(vocab))  # a float64 running sum over 4096 lanes would crowd the registers
-    drawn = torch.empty(job.shape, dtype=torch.int64, device=job.logits.device)
+    drawn = torch.empty(inputs.shape, dtype=torch.int64, device=inputs.logits.device)
     with launching(drawn.device):
         draw_kernel[(drawn.numel(),)](
             drawn,
-            job.uniform,
-            **job_arguments(job),
-            scale=job.inverse_temperature,
+            inputs.uniform,
+            **input_arguments(inputs),
+            scale=inputs.inverse_temperature,
             TILE=tile,
             TILES=max(2, triton.next_power_of_2(triton.cdiv(vocab, tile))),
             **options_for(tile),

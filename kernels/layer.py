@@ -63,14 +63,14 @@ def add_norm_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Adds if there is an update, normalises if there is a weight, and quantises if there are scales."""
+    await_inputs(OVERLAP)
     dtype: tl.constexpr = residual_ptr.dtype.element_ty
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     lane = tl.arange(0, LANES)[None, :]
     at, inside = token * WIDTH + lane, (token < tokens) & (lane < WIDTH)
+    x = load(residual_ptr + at, inside)
     if weight_ptr is not None:
         weight = load(weight_ptr + lane, lane < WIDTH)
-    await_inputs(OVERLAP)
-    x = load(residual_ptr + at, inside)
     if update_ptr is not None:
         x = rounded(x + load(update_ptr + at, inside), dtype)
         store(residual_ptr + at, x, inside)

@@ -65,7 +65,7 @@ bound = _interpreted_bound if INTERPRETED else _compiled_bound
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """Waits for the previous kernel, and lets the next one start. Nothing but weights may be touched before this."""
+    """Waits for the previous kernel, and lets the next one start. No memory may be read or written before this."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()

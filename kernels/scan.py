@@ -11,7 +11,7 @@ from .common import (
     UNSPECIALISED,
     allowed,
     below,
-    job_arguments,
+    input_arguments,
     launching,
     load_tile,
     options_for,
@@ -93,16 +93,22 @@ def scan_kernel(
         tl.store(out_ptr + 4 * splits, tl.sum(moment))
 
 
-def scan(job: SamplerInput) -> torch.Tensor:
+def scan(inputs: SamplerInput) -> torch.Tensor:
     """Returns [positions, FIELDS, splits], written for masked positions only."""
-    positions, vocab = job.shape[0] * job.shape[1], job.logits.shape[2]
+    positions, vocab = inputs.shape[0] * inputs.shape[1], inputs.logits.shape[2]
     tile = tile_for(vocab)
     all_tiles = triton.cdiv(vocab, tile)
     tiles = triton.cdiv(all_tiles, min(MAX_SPLITS, max(1, PROGRAMS // positions)))
     splits = triton.cdiv(all_tiles, tiles)
-    partial = torch.empty((positions, FIELDS.value, splits), dtype=torch.float32, device=job.logits.device)
+    partial = torch.empty((positions, FIELDS.value, splits), dtype=torch.float32, device=inputs.logits.device)
     with launching(partial.device):
         scan_kernel[positions, splits](
-            partial, **job_arguments(job), tiles=tiles, splits=splits, TILE=tile, maxnreg=REGISTERS, **options_for(tile)
+            partial,
+            **input_arguments(inputs),
+            tiles=tiles,
+            splits=splits,
+            TILE=tile,
+            maxnreg=REGISTERS,
+            **options_for(tile),
         )
     return partial
