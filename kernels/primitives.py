@@ -10,6 +10,8 @@ import triton.language as tl
 from .common import INTERPRETED
 
 IN_INTERPRETER = tl.constexpr(INTERPRETED)
+# Earlier releases have `gdc_wait` too, but in some it does not compile (triton-lang/triton#7377).
+_TRITON_HAS_OVERLAP = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
 
 
 @triton.jit
@@ -85,7 +87,7 @@ def can_overlap(device: torch.device) -> bool:
 
     A cached step is some 300 short kernels, and that feature lets each start while the one before it ends.
     """
-    return capability(device) >= 90 and hasattr(tl.extra.cuda, "gdc_wait")
+    return capability(device) >= 90 and _TRITON_HAS_OVERLAP
 
 
 def overlap_options(device: torch.device) -> dict[str, Any]:
