@@ -17,12 +17,13 @@ struct FloatProduct {
 template <class Product>
 constexpr int kWordBytes = Product::kValues == 1 ? 2 : Product::kValues;
 
-// A tile's sums stay in registers: those of kRows outputs for two vectors of tokens.
-constexpr int kRows = kRegisters == 32 ? 12 : 6;
-static_assert(kBlockOutputs % kRows == 0 && kBlockOutputs % kLanes == 0, "a block must hold whole tiles and vectors");
+// A tile's sums stay in registers: those of kRows outputs, for as many groups of tokens as then fit.
+constexpr int kTileSums = kRegisters * 3 / 4;
 
 // The words of kRows outputs that one pass over the tokens uses, ready to multiply and in the L1 cache.
+template <int kRows>
 struct Panel {
+  static_assert(kOutputUnit % kRows == 0 && kOutputUnit % kLanes == 0, "a block must hold whole panels and vectors");
   alignas(64) uint32_t words[kRows][kPanelWords];
   int length;
 };
@@ -73,8 +74,9 @@ TARGET void pack_group(const MatmulJob& job, const Plan& plan, int64_t group) {
   packed[plan.words] = -offsets;
 }
 
-template <class Product>
-TARGET inline void fill_panel(const MatmulJob& job, const Plan& plan, int64_t output, int64_t word, Panel& panel) {
+template <class Product, int kRows>
+TARGET inline void fill_panel(const MatmulJob& job, const Plan& plan, int64_t output, int64_t word,
+                              Panel<kRows>& panel) {
   const int length = panel.length = static_cast<int>(std::min<int64_t>(kPanelWords, plan.words - word));
   const int64_t bytes = plan.row_bytes;
   const bool whole = (word + kPanelWords) * kWordBytes<Product> <= bytes;
@@ -92,23 +94,26 @@ TARGET inline void fill_panel(const MatmulJob& job, const Plan& plan, int64_t ou
   }
 }
 
-// Adds the panel's products with kGroups groups of tokens to `sums` [groups, kBlockOutputs]. Meanwhile it prefetches
-// the panel at `ahead`, a line at a time, so that reading the weights overlaps with the arithmetic.
-template <class Product, int kGroups>
-TARGET __attribute__((noinline)) void multiply_tile(const Plan& plan, const Panel& panel, const Bits* x, Bits* sums,
-                                                    uintptr_t ahead) {
+TARGET inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+// Adds the panel's products with kGroups groups of tokens to `sums` [groups, block_outputs]. Meanwhile it may prefetch
+// the panel at `ahead`, so that reading the weights overlaps with the arithmetic.
+template <class Product, int kGroups, bool kPrefetch, int kRows>
+TARGET __attribute__((noinline)) void multiply_tile(const Plan& plan, const Panel<kRows>& panel, const Bits* x,
+                                                    Bits* sums, uintptr_t ahead) {
+  const int64_t x_stride = plan.words + 1, sums_stride = plan.block_outputs, row_bytes = plan.row_bytes;
   Bits tile[kGroups][kRows];
+#pragma GCC unroll 3
   for (int g = 0; g < kGroups; g++)
 #pragma GCC unroll 12
-    for (int row = 0; row < kRows; row++) tile[g][row] = sums[g * kBlockOutputs + row];
-  const int64_t x_stride = plan.words + 1, row_bytes = plan.row_bytes;
-  constexpr int kLineWords = 64 / kWordBytes<Product>;
-  for (int line = 0; line < panel.length; line += kLineWords, ahead += 64) {
+    for (int row = 0; row < kRows; row++) tile[g][row] = sums[g * sums_stride + row];
+  // The words of one cache line of each row last long enough to prefetch a line of each row, one for each word.
+  const int length = panel.length, run = kPrefetch ? 64 / kWordBytes<Product> : length;
+  for (int first = 0; first < length; first += run, ahead += 64) {
     uintptr_t next = ahead;
 #pragma GCC unroll 1
-    for (int i = line; i < line + kLineWords; i++) {
-      if (i - line < kRows) __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
-      next += row_bytes;
+    for (int i = first; i < first + run; i++, next += row_bytes) {
+      if (kPrefetch && i - first < kRows) prefetch(next);
       Bits tokens[kGroups];
       for (int g = 0; g < kGroups; g++) tokens[g] = x[g * x_stride + i];
 #pragma GCC unroll 12
@@ -117,14 +122,23 @@ TARGET __attribute__((noinline)) void multiply_tile(const Plan& plan, const Pane
           tile[g][row] = Product::add(tile[g][row], Bits{} + panel.words[row][i], tokens[g]);
     }
   }
+#pragma GCC unroll 3
   for (int g = 0; g < kGroups; g++)
 #pragma GCC unroll 12
-    for (int row = 0; row < kRows; row++) sums[g * kBlockOutputs + row] = tile[g][row];
+    for (int row = 0; row < kRows; row++) sums[g * sums_stride + row] = tile[g][row];
 }
 
-// The same for a group of one token.
-template <class Product>
-TARGET inline void multiply_token(const Plan& plan, const Panel& panel, const Bits* x, Bits* sums, uintptr_t ahead) {
+template <class Product, bool kPrefetch, int kRows>
+constexpr auto tile_of(int64_t groups) {
+  return groups == 1   ? multiply_tile<Product, 1, kPrefetch, kRows>
+         : groups == 2 ? multiply_tile<Product, 2, kPrefetch, kRows>
+                       : multiply_tile<Product, kTileSums / kRows, kPrefetch, kRows>;
+}
+
+// multiply_tile for a group of one token. It prefetches unless `ahead` is 0.
+template <class Product, int kRows>
+TARGET inline void multiply_token(const Plan& plan, const Panel<kRows>& panel, const Bits* x, Bits* sums,
+                                  uintptr_t ahead) {
   Bits tile[kRows];
 #pragma GCC unroll 12
   for (int row = 0; row < kRows; row++) tile[row] = sums[row];
@@ -132,12 +146,33 @@ TARGET inline void multiply_token(const Plan& plan, const Panel& panel, const Bi
     uintptr_t next = ahead + i * kWordBytes<Product>;
 #pragma GCC unroll 12
     for (int row = 0; row < kRows; row++, next += plan.row_bytes) {
-      if (i * kWordBytes<Product> % 64 == 0) __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+      if (ahead && i * kWordBytes<Product> % 64 == 0) prefetch(next);
       tile[row] = Product::add(tile[row], load<Bits>(&panel.words[row][i]), *x);
     }
   }
 #pragma GCC unroll 12
   for (int row = 0; row < kRows; row++) sums[row] = tile[row];
+}
+
+// Runs one panel, which starts at `word`, over all groups. The first tile prefetches.
+template <class Product, int kRows>
+TARGET inline void multiply_panel(const Plan& plan, const Panel<kRows>& panel, const Bits* x, int64_t word,
+                                  int64_t full_groups, int64_t groups, Bits* sums, uintptr_t ahead) {
+  constexpr int kTileGroups = kTileSums / kRows;
+  for (int64_t g = 0, taken; g < groups; g += taken, ahead = 0) {
+    const Bits* tokens = x + g * (plan.words + 1);
+    Bits* own = sums + g * plan.block_outputs;
+    // A tile of one group is slow, so four are taken as two and two.
+    const int64_t left = full_groups - g;
+    taken = left == 4 ? 2 : std::clamp<int64_t>(left, 1, kTileGroups);
+    if (left <= 0) {
+      multiply_token<Product>(plan, panel, tokens + word / kLanes, own, ahead);
+    } else if (ahead) {
+      tile_of<Product, true, kRows>(taken)(plan, panel, tokens + word, own, ahead);
+    } else {
+      tile_of<Product, false, kRows>(taken)(plan, panel, tokens + word, own, ahead);
+    }
+  }
 }
 
 // Scales one group's sums for a block of outputs, adds the bias, and writes them by token.
@@ -165,13 +200,13 @@ TARGET void write_group(const MatmulJob& job, const Plan& plan, const Bits* sums
 
 // The address of the panel that multiply_block takes after this one, or that the next block starts with. It is an
 // integer, because it may lie past the weight, which a prefetch tolerates and a pointer does not.
-template <class Product>
+template <class Product, int kRows>
 TARGET inline uintptr_t next_panel(const MatmulJob& job, const Plan& plan, int64_t first, int64_t start, int64_t output,
                                    int64_t word) {
   const int64_t stop = std::min(start + plan.span, plan.words);
   if (word + kPanelWords < stop) {
     word += kPanelWords;
-  } else if (output + kRows < first + kBlockOutputs) {
+  } else if (output + kRows < first + plan.block_outputs) {
     word = start, output += kRows;
   } else if (stop < plan.words) {
     word = stop, output = first;
@@ -182,38 +217,34 @@ TARGET inline uintptr_t next_panel(const MatmulJob& job, const Plan& plan, int64
 }
 
 // The whole product for some groups of tokens, and the block of outputs that starts at `first`.
-template <class Product>
+template <class Product, int kRows>
 TARGET void multiply_block(const MatmulJob& job, const Plan& plan, int64_t first_group, int64_t groups, int64_t first,
                            float* scratch) {
-  const int64_t end = std::min(first + kBlockOutputs, job.outputs), x_stride = plan.words + 1;
+  const int64_t end = std::min(first + plan.block_outputs, job.outputs), x_stride = plan.words + 1;
   const Bits* x = reinterpret_cast<const Bits*>(plan.packed) + first_group * x_stride;
   Bits* sums = reinterpret_cast<Bits*>(scratch);
   for (int64_t g = 0; g < groups; g++)
-    for (int i = 0; i < kBlockOutputs; i++) sums[g * kBlockOutputs + i] = x[g * x_stride + plan.words];
+    for (int i = 0; i < plan.block_outputs; i++) sums[g * plan.block_outputs + i] = x[g * x_stride + plan.words];
 
-  Panel panel;
+  Panel<kRows> panel;
   const int64_t full = std::min(groups, plan.full_groups - first_group);
   for (int64_t start = 0; start < plan.words; start += plan.span) {
     const int64_t stop = std::min(start + plan.span, plan.words);
     for (int64_t output = first; output < end; output += kRows)
       for (int64_t word = start; word < stop; word += kPanelWords) {
         fill_panel<Product>(job, plan, output, word, panel);
-        const uintptr_t ahead = next_panel<Product>(job, plan, first, start, output, word);
-        Bits* own = sums + (output - first);
-        int64_t g = 0;
-        for (; g + 1 < full; g += 2)
-          multiply_tile<Product, 2>(plan, panel, x + g * x_stride + word, own + g * kBlockOutputs, ahead);
-        for (; g < full; g++)
-          multiply_tile<Product, 1>(plan, panel, x + g * x_stride + word, own + g * kBlockOutputs, ahead);
-        for (; g < groups; g++)
-          multiply_token<Product>(plan, panel, x + g * x_stride + word / kLanes, own + g * kBlockOutputs, ahead);
+        multiply_panel<Product>(plan, panel, x, word, full, groups, sums + (output - first),
+                                next_panel<Product, kRows>(job, plan, first, start, output, word));
       }
   }
-  for (int64_t g = 0; g < groups; g++) write_group(job, plan, sums + g * kBlockOutputs, first_group + g, first, end);
+  for (int64_t g = 0; g < groups; g++)
+    write_group(job, plan, sums + g * plan.block_outputs, first_group + g, first, end);
 }
 
+// Tiles of three groups need the fewest loads, where the registers allow them. Two groups take more rows instead.
 template <class Product>
-constexpr Loops kLoops = {kLanes, kWordBytes<Product>, pack_group<Product>, multiply_block<Product>};
+constexpr Loops kLoops = {kLanes, kWordBytes<Product>, pack_group<Product>, multiply_block<Product, kTileSums / 2>,
+                          multiply_block<Product, kRegisters == 32 ? kTileSums / 3 : kTileSums / 2>};
 
 const Loops& loops_for(const MatmulJob& job, bool dot_product) {
   if (job.x_scales) return dot_product ? kLoops<DotProduct> : kLoops<Widening>;
