@@ -2,11 +2,17 @@
 // space in the cache, with zeros from `width` up to a multiple of kRotation.
 
 TARGET inline void read_row(Input from, int64_t start, int64_t width, float* row) {
-  for (int64_t i = 0; i < round_up(width, kRotation); i += kLanes) store(row + i, read(from, start + i, start + width));
+  const char* values = static_cast<const char*>(from.data) + start * bytes_of(from.dtype);
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) store(row + i, read({values, from.dtype}, i, i + kLanes));
+  for (; i < round_up(width, kRotation); i += kLanes) store(row + i, read({values, from.dtype}, i, width));
 }
 
 TARGET inline void write_row(const float* row, int64_t width, void* to, Dtype dtype, int64_t start) {
-  for (int64_t i = 0; i < width; i += kLanes) write(to, dtype, start + i, start + width, load<Floats>(row + i));
+  char* values = static_cast<char*>(to) + start * bytes_of(dtype);
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) write(values, dtype, i, i + kLanes, load<Floats>(row + i));
+  if (i < width) write(values, dtype, i, width, load<Floats>(row + i));
 }
 
 template <int distance>
@@ -102,15 +108,27 @@ TARGET void add_norm_token(void* residual, Input update, Input weight, float eps
   finish_row(row, out, token);
 }
 
+template <Dtype dtype>
+TARGET inline Floats gated(Floats gate, Floats up) {
+  // The sigmoid from exp(-|gate|), which cannot overflow.
+  const Floats d = -larger(gate, -gate), e = d > splat(kFloor) ? exponential(d) : Floats{};
+  return round_to(dtype, round_to(dtype, gate * (gate < Floats{} ? e : splat(1)) / (e + 1.0f)) * up);
+}
+
+template <Dtype dtype>
+TARGET void swiglu_row(const char* gates, int64_t width, float* row) {
+  const char* ups = gates + width * bytes_of(dtype);
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) store(row + i, gated<dtype>(read<dtype>(gates, i), read<dtype>(ups, i)));
+  for (; i < round_up(width, kRotation); i += kLanes)
+    store(row + i, gated<dtype>(read({gates, dtype}, i, width), read({ups, dtype}, i, width)));
+}
+
 TARGET void swiglu_token(Input packed, Rows out, int64_t token, float* row) {
-  const int64_t gates = 2 * token * out.width, ups = gates + out.width;
-  for (int64_t i = 0; i < round_up(out.width, kRotation); i += kLanes) {
-    // The sigmoid from exp(-|gate|), which cannot overflow.
-    const Floats gate = read(packed, gates + i, ups), d = -larger(gate, -gate);
-    const Floats e = d > splat(kFloor) ? exponential(d) : Floats{};
-    const Floats silu = round_to(out.dtype, gate * (gate < Floats{} ? e : splat(1)) / (e + 1.0f));
-    store(row + i, round_to(out.dtype, silu * read(packed, ups + i, ups + out.width)));
-  }
+  const auto run = packed.dtype == Dtype::fp32   ? swiglu_row<Dtype::fp32>
+                   : packed.dtype == Dtype::fp16 ? swiglu_row<Dtype::fp16>
+                                                 : swiglu_row<Dtype::bf16>;
+  run(static_cast<const char*>(packed.data) + 2 * token * out.width * bytes_of(packed.dtype), out.width, row);
   finish_row(row, out, token);
 }
 

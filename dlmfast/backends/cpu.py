@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from types import ModuleType
 
@@ -20,10 +21,14 @@ from .token_classes import TokenClasses
 
 def simd_target() -> str:
     """The fastest instruction set that this processor has, unless DLMFAST_SIMD names another."""
+    return _checked_target(os.environ.get("DLMFAST_SIMD"))
+
+
+@functools.cache
+def _checked_target(name: str | None) -> str:
     targets = _native.simd_targets()
-    target = os.environ.get("DLMFAST_SIMD") or targets[0]
-    one_of("DLMFAST_SIMD target for this processor", target, targets)
-    return target
+    one_of("DLMFAST_SIMD target for this processor", name or targets[0], targets)
+    return name or targets[0]
 
 
 class CpuBackend:
@@ -36,7 +41,7 @@ class CpuBackend:
         output = SamplerOutput.empty(job.shape, job.logits.device)
         token, values, picked = output.read()
         _native.score(
-            _array(job.logits),
+            as_numpy(job.logits),
             job.sources().numpy(),
             job.mask_id,
             job.banned.ids,
@@ -59,14 +64,16 @@ class CpuBackend:
 
     def kl(self, p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
         out = torch.empty(len(p), dtype=torch.float32, device="cpu")
-        _native.kl(_array(p), _array(q), out.numpy(), self.simd, torch.get_num_threads())
+        _native.kl(as_numpy(p), as_numpy(q), out.numpy(), self.simd, torch.get_num_threads())
         return out
 
     def score_classes(
         self, logits: torch.Tensor, rows: torch.Tensor, classes: TokenClasses, scale: float
     ) -> torch.Tensor:
         tables = classes.members, classes.first_member, classes.dominant, len(classes.token_class), classes.skipped
-        packed = _native.score_classes(_array(logits), rows.numpy(), *tables, scale, self.simd, torch.get_num_threads())
+        packed = _native.score_classes(
+            as_numpy(logits), rows.numpy(), *tables, scale, self.simd, torch.get_num_threads()
+        )
         return torch.from_numpy(packed)
 
     def paths(self) -> ModuleType:
@@ -93,6 +100,8 @@ class NativeDico(BasePolicy):
         return Choice(np.array(picks, np.int64), steps, phase, zones)
 
 
-def _array(logits: torch.Tensor) -> np.ndarray:
-    """numpy has no bfloat16, so its bits travel as int16."""
-    return (logits.view(torch.int16) if logits.dtype == torch.bfloat16 else logits).numpy()
+def as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """The same memory. numpy has no bfloat16, so its bits travel as int16."""
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy()
+    return (tensor.detach() if tensor.requires_grad else tensor).numpy()

@@ -9,7 +9,7 @@ import torch
 
 from .. import _native
 from . import attention_reference, onednn
-from .cpu import simd_target
+from .cpu import as_numpy, simd_target
 from .int8_reference import ROTATION, Quantized
 
 __all__ = ["Attention", "add_norm", "int8_linear", "linear", "quantize", "rope", "swiglu"]
@@ -27,17 +27,17 @@ class Attention(attention_reference.Attention):
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     if onednn.is_emulated(weight.dtype):
-        out = x.new_empty((len(x), len(weight)))
+        out = x.new_empty((x.shape[0], weight.shape[0]))
         _call(_native.matmul, x.contiguous(), None, weight.contiguous(), None, bias, out)
         return out
     # F.linear is as fast on up to three rows, and takes up to twice as long on 4 to 32.
-    if len(x) > 3 and weight.numel() >= onednn.MIN_WEIGHTS and onednn.is_faster(weight.dtype):
+    if x.shape[0] > 3 and weight.numel() >= onednn.MIN_WEIGHTS and onednn.is_faster(weight.dtype):
         return onednn.linear(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 
 
 def int8_linear(x: Quantized, weight: Quantized, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-    out = x[0].new_empty((len(x[0]), len(weight[0])), dtype=dtype)
+    out = x[0].new_empty((x[0].shape[0], weight[0].shape[0]), dtype=dtype)
     _call(_native.matmul, x[0].contiguous(), x[1], *weight, bias, out)
     return out
 
@@ -69,29 +69,23 @@ def rope(
     eps: float = 0.0,
 ) -> torch.Tensor:
     kv_heads = 0 if cache is None else cache.shape[1]
-    queries = packed.new_empty((len(packed), packed.shape[1] // head_dim - 2 * kv_heads, head_dim))
+    queries = packed.new_empty((packed.shape[0], packed.shape[1] // head_dim - 2 * kv_heads, head_dim))
     _call(_native.rope, packed.contiguous(), cos, sin, norms, eps, queries, cache, slot_mapping)
     return queries
 
 
 def _rowwise(kernel: Callable[..., None], width: int, int8: bool, x: torch.Tensor, *arguments: Any) -> Any:
     """Runs a kernel that writes `width` values for each row of `x`, as floats or quantised."""
+    tokens = x.shape[0]
     if int8:
-        out = x.new_empty((len(x), width + -width % ROTATION), dtype=torch.int8)
-        scales = x.new_empty(len(x), dtype=torch.float32)
+        out = x.new_empty((tokens, width + -width % ROTATION), dtype=torch.int8)
+        scales = x.new_empty(tokens, dtype=torch.float32)
     else:
-        out, scales = x.new_empty((len(x), width)), None
+        out, scales = x.new_empty((tokens, width)), None
     _call(kernel, x, *arguments, out, scales)
     return (out, scales) if int8 else out
 
 
 def _call(kernel: Callable[..., None], *arguments: Any) -> None:
-    kernel(*map(_as_numpy, arguments), simd_target(), torch.get_num_threads())
-
-
-def _as_numpy(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    if value.dtype == torch.bfloat16:  # numpy lacks it, so its bits travel as int16
-        return value.view(torch.int16).numpy()
-    return (value.detach() if value.requires_grad else value).numpy()
+    arrays = [as_numpy(each) if isinstance(each, torch.Tensor) else each for each in arguments]
+    kernel(*arrays, simd_target(), torch.get_num_threads())
