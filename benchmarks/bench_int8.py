@@ -22,6 +22,7 @@ from safetensors.torch import load_file, save_file
 
 import dlmfast
 from dlmfast import _native, bundled
+from dlmfast.backends import layer_cpu
 from dlmfast.bench.comparison import Comparison
 from dlmfast.models.families import FAMILIES
 from dlmfast.models.forward_batch import ForwardBatch, Segment, pack
@@ -105,8 +106,6 @@ def test_decode(benchmark, keep, tiny, vectors):
 @pytest.mark.parametrize("tokens", [BLOCK, PROMPT + BLOCK])
 def test_product_beside_onednn(run_comparison, tiny, tokens):
     """The MLP's first product. oneDNN's is exact only with VNNI or AMX."""
-    from dlmfast.backends import layer_cpu
-
     outputs, inputs = (96, 64) if tiny else (2 * 12288, 4096)
     x, weight = torch.randint(-127, 128, (tokens + outputs, inputs), dtype=torch.int8).split([tokens, outputs])
     scales, zeros = torch.ones(outputs), torch.zeros(outputs, dtype=torch.int64)
@@ -118,6 +117,17 @@ def test_product_beside_onednn(run_comparison, tiny, tokens):
         ),
     }
     run_comparison(Comparison("int8", {"case": "product", "rows": tokens}, variants, CPU, rounds=5))
+
+
+def test_bf16_product_of_many_tokens(run_comparison, tiny):
+    """As in a pass without a cache, where arithmetic is the bound, and reading half the bytes gains nothing."""
+    tokens, width = (8, 64) if tiny else (512, 4096)
+    x, weight = torch.randn(tokens + width, width).split([tokens, width])
+    variants = {
+        name: functools.partial(Linear(weight.to(dtype)), x.to(dtype), layer_cpu)
+        for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32))
+    }
+    run_comparison(Comparison("int8", {"case": "bf16 product", "rows": tokens}, variants, CPU))
 
 
 def write_smollm_as_llada(folder):

@@ -155,6 +155,7 @@ TARGETS = [
         )
         for label, vectors in (("all instructions", "native"), ("AVX2", "avx2"))
     ),
+    Target("CPU product of 512 tokens: bf16 over fp32", cpu("int8", "bf16 product"), ratio("fp32", "bf16"), ">=", 0.9),
     Target("KL from fp32 on SmolLM2-135M: int8 over Q8_0", cpu("int8", "kl"), ratio("int8", "Q8_0"), "<=", 1.5),
     Target(
         "Peak memory of LLaDA-8B's shapes, loaded from disk as int8",
