@@ -19,16 +19,8 @@ from dlmfast.models.synthetic import dream_config, llada_config, random_model
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 # Tokens, outputs and inputs on both sides of a vector, a tile, a panel and a block.
-SHAPES = [
-    (0, 5, 64),
-    (1, 1, 1),
-    (3, 200, 216),
-    (16, 96, 512),
-    (47, 5, 64),
-    (33, 97, 1088),
-    (50, 13, 12288),
-    (263, 130, 2100),
-]
+SHAPES = [(0, 5, 64), (1, 1, 1), (3, 200, 216), (16, 96, 512), (33, 97, 1088), (47, 5, 64), (50, 13, 12288)]
+SHAPES += [(64, 800, 64), (110, 9, 1100), (263, 130, 2100)]
 # No width here is a multiple of 64.
 CONFIGS = {"llada": llada_config(72, 2, 3, 216, 203), "dream": dream_config(48, 2, 4, 2, 100, 203)}
 
