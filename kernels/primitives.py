@@ -66,11 +66,20 @@ bound = _interpreted_bound if INTERPRETED else _compiled_bound
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
+def _await_inputs(OVERLAP: tl.constexpr) -> None:
     """Waits for the previous kernel, and lets the next one start. No memory may be read or written before this."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def _carry_on(OVERLAP: tl.constexpr) -> None:
+    tl.static_assert(not OVERLAP)
+
+
+# Chosen out here, because Triton looks up every name in a kernel, even in a branch that it will not compile.
+await_inputs = _await_inputs if _TRITON_HAS_OVERLAP else _carry_on
 
 
 @functools.cache
