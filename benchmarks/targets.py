@@ -295,4 +295,25 @@ TARGETS = [
         1.35,
         limit="Attention. The longer prompt adds a fifth to a step's arithmetic.",
     ),
+    *(
+        Target(
+            f"`TransducedLM`, {what}: a byte without the model",
+            cpu("transducer", case),
+            value("byte", 1e3),
+            "<=",
+            goal,
+            " ms",
+        )
+        for what, case, goal in (
+            ("50,257 tokens", "50257 tokens", 10),
+            ("through the Penn Treebank normaliser", "Penn Treebank", 20),
+        )
+    ),
+    Target(
+        "`TransducedLM`: a byte near the 1,000th, over one near the first",
+        cpu("transducer", "50257 tokens"),
+        ratio("late", "early"),
+        "<=",
+        1.2,
+    ),
 ]

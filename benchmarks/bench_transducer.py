@@ -1,0 +1,123 @@
+"""`TransducedLM`'s own time for a byte, and GPT-2's bits per byte. It downloads openai-community/gpt2.
+
+The cases with the Penn Treebank normaliser need pynini.
+"""
+
+import math
+import runpy
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import dlmfast
+from dlmfast.automata.vocabulary import token_bytes
+
+GPT2, BEAM = "openai-community/gpt2", 10
+PARAGRAPH = (
+    "The harbour was quiet when the first boats came in, and the gulls hadn't yet noticed them. A woman in a yellow "
+    "coat counted the crates (there were 1,240 of them) and wrote the number in her book. \"We can't sell all of this "
+    "today,\" she said. Her brother, who'd been awake since three, only shrugged: the price of cod had fallen by 12% "
+    "in a week, and nobody knew why."
+)
+LONG_TEXT = " ".join([PARAGRAPH] * 3)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(GPT2)
+
+
+@pytest.fixture(scope="module")
+def normaliser(tmp_path_factory):
+    """The file of the example script's transducer, and a function that applies it."""
+    pynini = pytest.importorskip("pynini")
+    fst = runpy.run_path(str(Path(__file__).parent.parent / "scripts/penn_treebank.py"))["build"]()
+    path = tmp_path_factory.mktemp("fst") / "ptb.txt"
+    path.write_text(fst.print())
+    return path, lambda text: pynini.shortestpath(pynini.escape(text) @ fst).string()
+
+
+class RandomModel:
+    """Stands in for a model: Zipf's law over the ids, with noise that depends on the context's last token."""
+
+    def __init__(self, vocab):
+        logits = np.random.default_rng(0).normal(-np.log(np.arange(vocab) + 100), 2, (64, vocab))
+        self.rows, self.seconds = torch.from_numpy(logits).log_softmax(-1).float().numpy(), 0.0
+
+    def __call__(self, contexts):
+        started = time.process_time()
+        rows = self.rows[[context[-1] % 64 if context else 0 for context in contexts]]
+        self.seconds += time.process_time() - started
+        return rows
+
+
+def own_seconds(tokens, text, transducer=None):
+    """The processor time of each byte, without the model's."""
+    model = RandomModel(len(tokens))
+    lm = dlmfast.TransducedLM(model, tokens, transducer, BEAM, eos_id=len(tokens) - 1)
+    seconds = []
+    for length in range(len(text)):
+        started = time.process_time() - model.seconds
+        assert lm.logp_next(text[:length])[text[length]] > -math.inf
+        seconds.append(time.process_time() - model.seconds - started)
+    return np.array(seconds)
+
+
+def report(keep, case, values):
+    print(f"\n{case}: " + ", ".join(f"{name} {value:.4g}" for name, value in values.items()))
+    keep({"group": "transducer", "device": "cpu", "case": case, "values": values})
+
+
+@pytest.mark.parametrize("vocab", [297, 1023, 5011, 50257])
+def test_bytes(keep, tiny, tokenizer, vocab):
+    """The first tokens of GPT-2's vocabulary, which include all single bytes, and the end token."""
+    seconds = own_seconds([*token_bytes(tokenizer)[: vocab - 1], None], LONG_TEXT.encode()[: 20 if tiny else 1000])
+    # The text repeats, so the two stretches that are compared hold the same bytes.
+    count, later = len(seconds) // 4, 0 if tiny else 2 * (len(PARAGRAPH) + 1)
+    values = {"byte": seconds.mean(), "early": seconds[:count].mean(), "late": seconds[later:][:count].mean()}
+    report(keep, f"{vocab} tokens", values)
+
+
+@pytest.mark.filterwarnings("ignore:beam=")  # a random model spreads its mass too thinly for any beam
+def test_normalised(keep, tiny, tokenizer, normaliser):
+    path, apply = normaliser
+    text = apply(LONG_TEXT).encode()[: 20 if tiny else 1000]
+    report(keep, "Penn Treebank", {"byte": own_seconds(token_bytes(tokenizer), text, path).mean()})
+
+
+@pytest.mark.parametrize(("normalised", "beam"), [(False, BEAM), (True, BEAM)])
+def test_gpt2(request, keep, tiny, tokenizer, device, normalised, beam):
+    model = transformers.AutoModelForCausalLM.from_pretrained(GPT2).to(device).eval()
+    text = PARAGRAPH[: 11 if tiny else None]
+    ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(text)]], device=device)
+    with torch.no_grad():
+        canonical = float(model(ids, labels=ids).loss) * (ids.shape[1] - 1)
+
+    path, apply = request.getfixturevalue("normaliser") if normalised else (None, str)
+    lm, output = dlmfast.TransducedLM(model, tokenizer, path, beam), apply(text).encode()
+    # The model's share includes gathering its keys and values, and bringing its logits to the host.
+    next_token, calls = lm._search.model, []
+    function = next_token.function
+
+    def timed(contexts):
+        started = time.perf_counter()
+        logits = function(contexts).cpu()
+        calls.append((time.perf_counter() - started, len(contexts)))
+        return logits
+
+    next_token.function, started = timed, time.perf_counter()
+    logp = lm.logp(output)
+    seconds, (model_seconds, contexts) = time.perf_counter() - started, np.sum(calls, 0)
+    values = {
+        "bits": -logp / math.log(2) / len(text),
+        "canonical bits": canonical / math.log(2) / len(text),
+        "ours": (seconds - model_seconds) / len(output),
+        "model": model_seconds / len(output),
+        "calls": len(calls) / len(output),
+        "contexts": contexts / len(output),
+    }
+    report(keep, f"GPT-2, {'Penn Treebank' if normalised else 'bytes'}, beam {beam}", values)
