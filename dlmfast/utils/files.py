@@ -80,6 +80,10 @@ def decode_lines(stream: Any, name: str) -> Iterator[str]:
             yield line.removeprefix("\ufeff")
     except UnicodeError as error:
         raise ValueError(f"{name}, line {number} or later: the text is damaged ({error})") from None
+    finally:
+        # The stream is the caller's. Left attached, the wrapper would close it, with a ResourceWarning.
+        if not stream.closed:
+            text.detach()
 
 
 def join_lines(lines: Iterable[str], name: str, limit: int) -> str:
