@@ -79,8 +79,10 @@ def route_kernel(
     inside = (group[:, None] < GROUPS) & (member < GROUP_SIZE)
     expert = tl.where(inside, group[:, None] * GROUP_SIZE + member, NO_INDEX)
     offset = tl.where(inside, expert, 0)
-    scores = 1.0 / (1.0 + tl.exp(-load(logits_ptr + token * (GROUPS * GROUP_SIZE) + offset, inside)))
-    ranks = scores + load(bias_ptr + offset, inside)
+    logits, bias = load(logits_ptr + token * (GROUPS * GROUP_SIZE) + offset, inside), load(bias_ptr + offset, inside)
+    # The sigmoid would hide an infinity, and the ranking a NaN in the bias.
+    scores = tl.where(tl.abs(logits + bias) < float("inf"), 1.0 / (1.0 + tl.exp(-logits)), float("nan"))
+    ranks = scores + bias
     # With finite ranks a token always gets distinct experts. A NaN ranks first, so that it reaches the weights.
     ranks = tl.minimum(tl.maximum(tl.where(ranks == ranks, ranks, 1e30), -1e30), 1e30)
     ranks = tl.where(inside, ranks, NEG_INF)

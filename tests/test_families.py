@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import BACKENDS, DATA, device_of, noise
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -30,6 +30,10 @@ OFFICIAL = load_file(FOLDER / "logits.safetensors")
 @functools.cache
 def model_of(name, backend="cpu", quantize=None):
     return dlmfast.load(FOLDER / name, device_of(backend), quantize=quantize)[0]
+
+
+def weights_of(name):
+    return {key: tensor.clone() for key, tensor in load_file(FOLDER / name / "model.safetensors").items()}
 
 
 def blocks_of_4(name):
@@ -108,6 +112,8 @@ def test_qwen3s_variant_comes_from_its_name_or_the_user(tmp_path):
     assert family(FOLDER / "a2d-qwen3-mdlm-tiny", family="a2d-qwen3-bd3lm") == "a2d-qwen3-bd3lm"
     assert family(changed(tmp_path, "a2d-qwen3-mdlm-tiny", "Run-BD3LM/checkpoint-10")) == "a2d-qwen3-bd3lm"
     assert family(changed(tmp_path, "a2d-qwen3-mdlm-tiny", "b", dlmfast_family="a2d-qwen3-mdlm")) == "a2d-qwen3-mdlm"
+    with pytest.raises(ValueError, match="does not say which"):
+        family(changed(tmp_path, "a2d-qwen3-mdlm-tiny", "mdlm-to-bd3lm", _name_or_path="someone/qwen3-mdlm"))
     with pytest.raises(ValueError, match="family 'sdar' does not fit"):
         family(unnamed, family="sdar")
 
@@ -122,6 +128,9 @@ def test_qwen3s_variant_comes_from_its_name_or_the_user(tmp_path):
         ("sdar-tiny", {"model_type": "sdar_moe"}, "SDAR's mixture of experts"),
         ("sdar-tiny", {"model_type": "illada"}, "iLLaDA"),
         ("sdar-tiny", {"model_type": "nemotron_labs_diffusion"}, "Nemotron-Labs-Diffusion"),
+        ("llada2-tiny", {"architectures": ["NemotronLabsDiffusionModel"]}, "Nemotron-Labs-Diffusion"),
+        ("llada2-tiny", {"expert_capacity": 8, "block_size": 32}, "expert_capacity"),
+        ("llada2-tiny", {"use_sliding_window": True}, "use_sliding_window"),
         ("llada2-tiny", {"use_qk_norm": False}, "use_qk_norm"),
         ("llada2-tiny", {"n_group": 5}, "routing is impossible"),
         ("llada2-tiny", {"num_experts_per_tok": 9}, "routing is impossible"),
@@ -132,6 +141,51 @@ def test_qwen3s_variant_comes_from_its_name_or_the_user(tmp_path):
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, name, changes, cause):
     with pytest.raises(ValueError, match=cause):
         dlmfast.load(changed(tmp_path, name, **changes))
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_experts_that_are_saved_as_stacks(tmp_path, file):
+    folder, tensors = changed(tmp_path, "llada2-tiny", model_type="llada2_moe_veomni"), weights_of("llada2-tiny")
+    for name in [name for name in tensors if ".experts.0." in name]:
+        experts = [tensors.pop(name.replace(".experts.0.", f".experts.{index}.")) for index in range(16)]
+        tensors[name.replace(".experts.0.", ".experts.").removesuffix(".weight")] = torch.stack(experts)
+    (folder / "model.safetensors").unlink()
+    (torch.save if file.endswith(".bin") else save_file)(tensors, folder / file)
+    ids = OFFICIAL["llada2-tiny.input_ids"]
+    assert torch.equal(dlmfast.load(folder, "cpu")[0](ids).logits, model_of("llada2-tiny")(ids).logits)
+
+
+@pytest.mark.parametrize(("count", "quantize"), [(None, None), (0, "int8")])
+def test_no_shared_expert_equals_one_whose_weights_are_zero(tmp_path, count, quantize):
+    folder, tensors = changed(tmp_path, "llada2-tiny", num_shared_experts=count), weights_of("llada2-tiny")
+    shared = {name: torch.zeros_like(tensors.pop(name)) for name in list(tensors) if "shared" in name}
+    empty = {name: torch.empty(0, 40) for name in shared} if count == 0 else {}
+    save_file(tensors | empty, folder / "model.safetensors")
+    expected, ids = copy.deepcopy(model_of("llada2-tiny", quantize=quantize)), OFFICIAL["llada2-tiny.input_ids"]
+    expected.update_weights(shared)
+    assert torch.equal(dlmfast.load(folder, "cpu", quantize=quantize)[0](ids).logits, expected(ids).logits)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", ["mlp.gate.weight", "mlp.gate.expert_bias", "attention.dense.weight"])
+def test_one_weight_that_is_not_finite_is_an_error_under_int8(name, value):
+    model, name = copy.deepcopy(model_of("llada2-tiny", quantize="int8")), f"model.layers.1.{name}"
+    tensor = weights_of("llada2-tiny")[name]
+    tensor.view(-1)[3] = value
+    model.update_weights({name: tensor})
+    with pytest.raises(ValueError, match="NaN"):
+        dlmfast.decode(model, [1, 2, 3], gen_length=4, block_length=4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_routing_passes_on_one_value_that_is_not_finite(backend, value):
+    route, device = expert_ops(backend, torch.float32).route, device_of(backend)
+    logits, bias = noise(2, 15).to(device), noise(15, seed=1).to(device)
+    logits[1, 7] = value
+    assert route(logits, bias, 3, 1, 2, 2.5)[1].isnan().all(1).tolist() == [False, True]
+    bias[2] = value
+    assert route(logits, bias, 3, 1, 2, 2.5)[1].isnan().all()
 
 
 @pytest.mark.parametrize(("name", "block", "cause"), [("sdar-tiny", 0, "at least 1"), (NAMES[2], 4, "full attention")])

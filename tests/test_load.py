@@ -181,6 +181,12 @@ def test_from_the_hub_without_remote_code(monkeypatch, copy_of, name):
     assert torch.equal(model(IDS).logits, tiny(name)(IDS).logits)
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_sound_checkpoint_loads_without_a_warning_or_an_unclosed_file(name, recwarn):
+    dlmfast.load(CHECKPOINTS / name, "cpu")
+    assert not [each for each in recwarn if each.category in (UserWarning, ResourceWarning)]
+
+
 def test_the_bundled_model_by_name():
     model, tokenizer = dlmfast.load("bundled", "cpu")
     assert (model.arch.family, model.quantize, model.adapter, tokenizer.mask_token_id) == ("llada", None, None, 15)
@@ -231,7 +237,7 @@ DAMAGE = {"deep": b'{"a":' + b"[" * 5000, "list": b"[1]", "binary": bytes(range(
 @pytest.mark.parametrize(
     "file",
     [
-        *("config.json", "generation_config.json", "model.safetensors.index.json", SHARD, "adapter_config.json"),
+        *("config.json", "model.safetensors.index.json", SHARD, "adapter_config.json"),
         *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     ],
 )
@@ -241,6 +247,28 @@ def test_any_damaged_file_is_named_in_one_line(copy_of, file, damage):
     with pytest.raises((ValueError, OSError), match=file) as raised:
         dlmfast.load(folder)
     assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("content", [*DAMAGE.values(), b'{"eos_token_id": -1}'], ids=[*DAMAGE, "id"])
+def test_a_damaged_generation_config_is_only_a_warning(copy_of, content):
+    (path := copy_of("llada-tiny") / "generation_config.json").write_bytes(content)
+    with pytest.warns(UserWarning, match="generation_config.json.*no end token"):
+        model, _ = dlmfast.load(path.parent, "cpu")
+    assert describe(model, model.device).end_ids == (494, 498)
+
+
+def test_a_tensor_that_is_stored_twice_must_be_the_same(copy_of):
+    folder = copy_of("dream-tiny")
+    edit_weights(folder, lambda weights: weights.update({"module.lm_head.weight": weights["lm_head.weight"].clone()}))
+    assert torch.equal(dlmfast.load(folder, "cpu")[0](IDS).logits, tiny("dream-tiny")(IDS).logits)
+    edit_weights(folder, lambda weights: weights["lm_head.weight"].neg_())
+    with pytest.raises(ValueError, match="'lm_head.weight' has different values"):
+        dlmfast.load(folder)
+
+
+def test_a_config_with_an_old_spelling_of_plain_rope_and_a_float_for_its_length(copy_of):
+    folder = copy_of("dream-tiny", rope_scaling={"type": "default"}, max_position_embeddings=1e5)
+    assert torch.equal(dlmfast.load(folder, "cpu")[0](IDS).logits, tiny("dream-tiny")(IDS).logits)
 
 
 def test_a_git_lfs_pointer_is_explained(copy_of):

@@ -166,12 +166,46 @@ def test_half_an_adapter_is_not_passed_over(base, lost):
 def test_weights_that_are_not_read_are_pointed_out(base):
     train(base, base / "sft")
     train(base, base / "checkpoint-20")
-    for name in ("value_head.safetensors", "training_args.bin"):
+    for name in ("value_head.safetensors", "training_args.bin", "optimizer.pt", "pytorch_model_fsdp.bin"):
         (base / name).touch()
     with pytest.warns(UserWarning, match="not read: sft/, value_head.safetensors$"):
         dlmfast.load(base)
     with pytest.warns(UserWarning, match="not read: value_head.safetensors$"):
         dlmfast.load(base, adapter=base / "sft")
+    (base / "projector.pt").touch()
+    with pytest.warns(UserWarning, match="not read: projector.pt, "):
+        dlmfast.load(base)
+
+
+def test_quantize_and_adapter_may_be_given_by_position(base, tmp_path):
+    train(base, tmp_path / "lora")
+    model, _ = dlmfast.load(base, "cpu", "auto", "int8", tmp_path / "lora")
+    assert (model.quantize, model.adapter) == ("int8", str(tmp_path / "lora"))
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_of_two_tied_tensors_either_may_be_the_one_that_is_saved(base, quantize):
+    edit_json(base / "config.json", tie_word_embeddings=True)
+    edit_tensors(base / "model.safetensors", without(HEAD))
+    expected = logits(base, quantize=quantize)
+    edit_tensors(base / "model.safetensors", lambda ts: {HEAD if k == EMBEDDING else k: t for k, t in ts.items()})
+    assert torch.equal(logits(base, quantize=quantize), expected)
+
+
+def test_a_trainers_output_folder_points_to_its_checkpoints(base, tmp_path):
+    base.rename(tmp_path / "checkpoint-20")
+    with pytest.raises(OSError, match="config.json is missing.*checkpoint-20"):
+        dlmfast.load(tmp_path)
+
+
+def test_deepspeeds_partitioned_weights_are_explained(base):
+    edit_tensors(base / "model.safetensors", lambda tensors: tensors | {HEAD: torch.empty(0)})
+    with pytest.raises(ValueError, match="lm_head.weight.*zero_to_fp32.py"):
+        dlmfast.load(base)
+    (base / "model.safetensors").unlink()
+    (base / "global_step20").mkdir()
+    with pytest.raises(OSError, match="zero_to_fp32.py"):
+        dlmfast.load(base)
 
 
 def test_a_stored_head_wins_over_a_config_that_says_tied(base):
@@ -214,6 +248,9 @@ def test_a_pickle_never_runs_and_never_hides(base):
             dlmfast.load(base)
     torch.save({"epoch": 3}, base / "pytorch_model.bin")
     with pytest.raises(ValueError, match="'epoch' does not name a dense tensor"):
+        dlmfast.load(base)
+    torch.save({HEAD: torch.eye(2).to_sparse_csr()}, base / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="'lm_head.weight' does not name a dense tensor"):
         dlmfast.load(base)
     assert not (base / "ran").exists()
 

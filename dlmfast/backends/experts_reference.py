@@ -25,6 +25,8 @@ def route(
     Experts are ranked by score plus `bias`, and only within the token's best groups. The weights ignore the bias.
     """
     scores = logits.double().sigmoid().float()  # float64 for the reason in router_logits
+    # The sigmoid would hide an infinity, and the ranking a NaN in the bias. topk takes NaN first, so it spreads.
+    scores = scores.where((logits + bias).isfinite(), torch.nan)
     ranks = (scores + bias).unflatten(1, (groups, -1))
     best_groups = ranks.topk(2).values.sum(2).topk(groups_per_token).indices
     dropped = torch.ones(ranks.shape[:2], dtype=torch.bool, device=ranks.device).scatter_(1, best_groups, False)

@@ -10,7 +10,8 @@ import torch
 from ..backends.selfcheck import Mismatch
 from ..engine.api import decode
 from ..engine.engine import Engine
-from ..models.synthetic import dream_config, llada_config, random_model
+from ..models.synthetic import dream_config, llada2_config, llada_config, random_model
+from ..models.transformer import Transformer
 from ..policies.base import RowState
 from ..scoring.scores import Scores
 
@@ -26,7 +27,8 @@ def check_tokens(backend: str, device: torch.device, graphs: bool) -> None:
     prompts = [[3, 1, 4, 1, 5], [9, 2, 6]]
     models = [llada_config(64, 2, 2, 96, 208), dream_config(64, 2, 4, 2, 96, 208)]
     settings = [("factor:factor=4", None), ("dico:low=0.2", "dual"), ("topk:k=3", "prefix")]
-    for config, (policy, cache) in itertools.product(models, settings):
+    with_experts = llada2_config(64, 2, 2, 1, 96, 208, experts=8, expert_width=24), ("topk:k=4", "exact")
+    for config, (policy, cache) in [*itertools.product(models, settings), with_experts]:
         options: dict[str, Any] = {"gen_length": 6, "block_length": 4, "policy": policy, "cache": cache}
         model = random_model(config)
         expected = [decode(model, prompt, backend="torch", **options).tokens[0].tolist() for prompt in prompts]
@@ -46,17 +48,30 @@ def check_rounded(backend: str, device: torch.device, weights: str) -> list[floa
     generator = torch.Generator().manual_seed(0)
     prompts = [torch.randint(200, (length,), generator=generator).tolist() for length in (150, 7, 300)]
     errors = []
-    for config in (llada_config(256, 2, 2, 384, 208), dream_config(256, 2, 2, 1, 384, 208)):
+    models = [
+        (llada_config(256, 2, 2, 384, 208), "dual"),
+        (dream_config(256, 2, 2, 1, 384, 208), "dual"),
+        (llada2_config(256, 2, 2, 1, 384, 208, experts=32, expert_width=64), "exact"),
+    ]
+    for config, cache in models:
         expected = [_Recorder() for _ in prompts]
-        _first_steps(Engine(random_model(config), cache="dual", backend="torch"), prompts, expected)
+        _first_steps(Engine(_with_fixed_routing(random_model(config)), cache=cache, backend="torch"), prompts, expected)
         actual = [_Recorder(each.commits) for each in expected]
-        model = random_model(config, "cpu", torch.bfloat16, int8=weights == "int8").to(device)
-        _first_steps(Engine(model, cache="dual", backend=backend, graphs=True), prompts, actual)
+        model = _with_fixed_routing(random_model(config, "cpu", torch.bfloat16, int8=weights == "int8")).to(device)
+        _first_steps(Engine(model, cache=cache, backend=backend, graphs=True), prompts, actual)
         wanted, got = (torch.cat([entropy for row in rows for entropy in row.entropies]) for rows in (expected, actual))
         errors.append(float((got - wanted).abs().mean()))
         if not errors[-1] <= TOLERANCES[weights]:
             raise Mismatch(f"{config['model_type']} in {weights}: entropies are {errors[-1]:.3f} off fp32's on average")
     return errors
+
+
+def _with_fixed_routing(model: Transformer) -> Transformer:
+    """Rounding could swap one of a token's experts. With a bias this steep, every token takes the last ones."""
+    for layer in model.layers:
+        if layer.experts is not None:
+            layer.experts.router_bias.copy_(2 * torch.arange(len(layer.experts.router_bias)))
+    return model
 
 
 class _Recorder:

@@ -15,7 +15,7 @@ from ..models.info import unwrap
 from ..models.official import MovedWeights
 from ..models.transformer import Transformer
 from ..models.weights import QUANTIZATIONS, Weights
-from ..utils.checks import integer, one_of, token_id
+from ..utils.checks import is_out_of_memory, one_of, real, token_id
 from . import masked_lm, memory
 from .checkpoint import Checkpoint
 from .locate import locate, read_config, read_name
@@ -42,10 +42,10 @@ def load(
     name_or_folder: str | os.PathLike[str],
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "auto",
-    *,
-    revision: str | None = None,
     quantize: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     family: str | None = None,
 ) -> tuple[Any, Any]:
@@ -73,7 +73,7 @@ def load(
 
     for key in ("max_sequence_length", "max_position_embeddings"):
         if config.get(key) is not None:
-            integer(f"the config's {key}", config[key], least=1, most=None)
+            real(f"the config's {key}", config[key])
     # Before any download. The stored dtype is not known yet, so this assumes the smallest.
     memory.check_fit(read_architecture(config), target, number_type or torch.bfloat16, quantize)
     location = locate(source, revision, adapter, tokenizer)
@@ -91,8 +91,7 @@ def _build_if_it_fits(config: Mapping[str, Any], weights: Checkpoint) -> Transfo
     try:
         return build(config, weights)
     except (MemoryError, RuntimeError) as error:
-        # torch reports a failed allocation or mapping on the CPU as a plain RuntimeError.
-        if not isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
     # Raised outside the handler, so that the traceback does not keep the half-built model alive.
     raise memory.too_large(*wanted, free)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,10 @@ from .locate import ADAPTER_CONFIG, WEIGHT_FILES, Location
 from .tensor_files import StoredTensor, list_tensors
 
 # What trainers save in order to resume, which is no part of the model.
-_TRAINING_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", "checkpoint-")
+_TRAINING_STATE = (
+    *("training_args", "optimizer", "scheduler", "scaler", "sampler", "rng_state"),
+    *("pytorch_model_fsdp", "checkpoint-"),
+)
 
 
 class Checkpoint(Weights):
@@ -36,7 +41,12 @@ class Checkpoint(Weights):
         self.adapter = Adapter(location.adapter) if location.adapter else None
         self.stored = list_tensors(location.folder, WEIGHT_FILES)
         read = {tensor.path for tensor in self.stored.values()} | (self.adapter.files if self.adapter else set())
-        if embedding := self.stored.get(f"{self.arch.name('embedding')}.weight"):
+        self._unstack_experts()
+        embedding_name, head_name = (f"{self.arch.name(role)}.weight" for role in ("embedding", "head"))
+        if self.arch.tied_head and head_name in self.stored:
+            # Of two tied tensors, safetensors' save_model and accelerate keep one, which may be the head.
+            self.stored.setdefault(embedding_name, self.stored[head_name])
+        if embedding := self.stored.get(embedding_name):
             self._settle_head(embedding)
             self.stored |= self.adapter.whole if self.adapter else {}
             self._settle_vocabulary(tokenizer_size)
@@ -51,13 +61,25 @@ class Checkpoint(Weights):
         tensor = self.stored[name].read()
         return self.adapter.merged(name, tensor) if self.adapter else tensor
 
+    def _unstack_experts(self) -> None:
+        """dFactory, which fine-tunes LLaDA2.0, saves each projection of a layer's experts as one tensor."""
+        if (mixture := self.arch.mixture) is None:
+            return
+        for layer, role in itertools.product(range(self.arch.layers), ("expert_gate", "expert_up", "expert_down")):
+            name = self.arch.name(role, layer).replace(".experts.0.", ".experts.")
+            if name in self.stored and self.stored[name].shape[:1] == (mixture.experts,):
+                stack = self.stored.pop(name)
+                for expert in range(mixture.experts):
+                    entry = dataclasses.replace(stack, shape=stack.shape[1:], index=expert)
+                    self.stored[f"{self.arch.name(role, layer, expert)}.weight"] = entry
+
     def _settle_head(self, embedding: StoredTensor) -> None:
         """Trainers often leave a config saying "tied" when the head no longer is the embedding."""
         if not self.arch.tied_head:
             return
         modules = self.arch.name("embedding"), self.arch.name("head")
         head = self.stored.pop(f"{modules[1]}.weight", None)
-        if head is not None and head.shape == embedding.shape and torch.equal(head.read(), embedding.read()):
+        if head is not None and head.equals(embedding):
             head = None
         if head is None and self.adapter and any(map(self.adapter.touches, modules)):
             head = self.adapter.tied_head(*modules, embedding)
@@ -75,7 +97,8 @@ class Checkpoint(Weights):
 
     def _check(self, folder: Path) -> None:
         for name, tensor in self.stored.items():
-            if tensor.shape != self.shapes.get(name):
+            # LLaDA2.0's class saves empty matrices for a shared expert that its config turns off.
+            if tensor.shape != self.shapes.get(name) and (name in self.shapes or 0 not in tensor.shape):
                 expected = f"shape {list(self.shapes[name])}" if name in self.shapes else "no such tensor"
                 advice = "; merge a PEFT model before saving it whole" if name.startswith("base_model.") else ""
                 raise ValueError(
@@ -91,7 +114,7 @@ class Checkpoint(Weights):
 def _warn_of_unread_weights(location: Location, read: set[Path]) -> None:
     read = {path.resolve() for path in read}
     for folder in {location.folder, location.adapter or location.folder}:
-        files = [*folder.glob("*.safetensors"), *folder.glob("*.bin")]
+        files = [path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin", ".pt", ".pth")]
         adapters = [path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}")]
         unread = [path.name for path in files if path.resolve() not in read]
         unread += [f"{path.name}/" for path in adapters if not any(path.resolve() == each.parent for each in read)]

@@ -118,6 +118,8 @@ def _config_and_names(source: str, revision: str | None) -> tuple[dict[str, Any]
         try:
             adapter = _file(source, revision, ADAPTER_CONFIG).parent
         except OSError:
+            if saved := next(Path(source).glob("checkpoint-*"), None):
+                raise FileNotFoundError(f"{error}; name one of the trainer's folders, such as {saved}") from None
             raise error from None
     base, base_revision = _base_of(adapter)
     return read_object(_file(base, base_revision, "config.json")), _names(source) + _names(base)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import pickle
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,6 +19,7 @@ from .locate import present, shards_of
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # A file is mapped anew after this many bytes, so that pages already copied do not stay in the process's memory.
 _REMAP_AFTER = 1 << 27
+_GATHER = "gather DeepSpeed's partitioned weights with its zero_to_fp32.py"
 
 
 class _Reader:
@@ -25,17 +27,18 @@ class _Reader:
 
     def __init__(self) -> None:
         self.path: Path | None = None
-        self.get: Callable[[str], torch.Tensor] | None = None
+        self.file: Any = None  # an open safetensors file, or a state dict
         self.read_bytes = 0
 
-    def read(self, path: Path, key: str) -> torch.Tensor:
-        if self.get is None or path != self.path or (self.read_bytes > _REMAP_AFTER and _is_mapped(path)):
-            self.get = None  # unmapped first
-            self.get = (
-                safe_open(path, framework="pt").get_tensor if _is_safetensors(path) else _unpickle(path).__getitem__
-            )
+    def read(self, path: Path, key: str, index: int | None) -> torch.Tensor:
+        if path != self.path or (self.read_bytes > _REMAP_AFTER and _is_mapped(path)):
+            self.path = self.file = None  # so that two files are never in memory at once
+            self.file = safe_open(path, framework="pt") if _is_safetensors(path) else _unpickle(path)
             self.path, self.read_bytes = path, 0
-        tensor = self.get(key)
+        if isinstance(self.file, dict):
+            tensor = self.file[key] if index is None else self.file[key][index]
+        else:
+            tensor = self.file.get_tensor(key) if index is None else self.file.get_slice(key)[index : index + 1][0]
         self.read_bytes += tensor.nbytes
         return tensor.detach()
 
@@ -47,16 +50,21 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     reader: _Reader
+    index: int | None = None  # set where this is one entry of a stack that is stored under `key`
 
     def read(self) -> torch.Tensor:
-        return self.reader.read(self.path, self.key)
+        return self.reader.read(self.path, self.key, self.index)
+
+    def equals(self, other: StoredTensor) -> bool:
+        return self.shape == other.shape and torch.equal(self.read(), other.read())
 
 
 def list_tensors(folder: Path, names: Sequence[str]) -> dict[str, StoredTensor]:
     """The tensors in the first of the named files that the folder has, by their official names."""
     found = present(folder, names)
     if not found:
-        raise FileNotFoundError(f"{folder} has neither {' nor '.join(names)}")
+        advice = f"; {_GATHER}" if any(folder.glob("global_step*")) else ""
+        raise FileNotFoundError(f"{folder} has neither {' nor '.join(names)}{advice}")
     reader, tensors = _Reader(), dict[str, StoredTensor]()
     for path in shards_of(found[0]):
         for key, shape, kind in _header(path):
@@ -68,12 +76,19 @@ def list_tensors(folder: Path, names: Sequence[str]) -> dict[str, StoredTensor]:
                     f"{path} stores {key!r} as {kind}; quantised checkpoints are not implemented, "
                     "so load the original one with --quantize int8"
                 )
-            if name in tensors:
-                raise ValueError(f"{name!r} is stored twice, in {tensors[name].path} and in {path}")
-            tensors[name] = StoredTensor(path, key, shape, dtype, reader)
-        if len(tensors) > MAX_TENSORS:
-            raise ValueError(f"{folder} holds more than the limit of {MAX_TENSORS} tensors")
+            if shape == (0,):
+                raise ValueError(f"{path} holds {key[:200]!r} without its values, as ZeRO-3 saves it; {_GATHER}")
+            tensor = StoredTensor(path, key, shape, dtype, reader)
+            if name in tensors and not tensor.equals(tensors[name]):
+                raise ValueError(f"{name!r} has different values in {tensors[name].path} and in {path}")
+            tensors[name] = tensor
+        _check_count(folder, len(tensors))
     return tensors
+
+
+def _check_count(path: Path, count: int) -> None:
+    if count > MAX_TENSORS:
+        raise ValueError(f"{path} holds more than the limit of {MAX_TENSORS} tensors")
 
 
 def _header(path: Path) -> list[tuple[str, tuple[int, ...], str | torch.dtype]]:
@@ -86,7 +101,8 @@ def _header(path: Path) -> list[tuple[str, tuple[int, ...], str | torch.dtype]]:
         return [(key, tuple(tensor.shape), tensor.dtype) for key, tensor in _unpickle(path).items()]
     try:
         with safe_open(path, framework="pt") as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            _check_count(path, len(keys := file.keys()))
+            slices = {key: file.get_slice(key) for key in keys}
             return [(key, tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()]
     except SafetensorError as error:
         raise _damaged(path, error) from None
@@ -105,7 +121,8 @@ def _unpickle(path: Path) -> dict[str, torch.Tensor]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a state dict, not a {type(content).__name__}")
     for key, value in content.items():
-        if not (isinstance(key, str) and isinstance(value, torch.Tensor)) or value.is_meta or value.is_sparse:
+        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta
+        if not (isinstance(key, str) and is_dense):
             label = repr(key[:100]) if isinstance(key, str) else f"key of type {type(key).__name__}"
             raise ValueError(f"{path} must hold a state dict, but its {label} does not name a dense tensor")
     return content

@@ -139,6 +139,8 @@ def with_special_ids(
     if config.get("mask_token_id") is None and family.mask_token in added:
         config = config | {"mask_token_id": added[family.mask_token]}
     config = config | special_ids(config, tokenizer)
+    if config["mask_token_id"] is None:
+        raise ValueError(f"the config has no mask_token_id, and the tokenizer in {location.tokenizer} no mask token")
     mask_id = token_id("the checkpoint's mask_token_id", config["mask_token_id"], vocab)
     if tokenizer.mask_token_id not in (None, mask_id) and added.get(family.mask_token) != mask_id:
         warnings.warn(
@@ -155,7 +157,11 @@ def with_special_ids(
     ends: list[Any] = _ids("the config's end_token_ids", config.get("end_token_ids"))
     for folder in filter(None, (location.folder, location.adapter)):
         for path in present(folder, ["generation_config.json"]):
-            ends += _ids(f"the eos_token_id in {path}", read_object(path).get("eos_token_id"))
+            try:
+                ends += _ids(f"the eos_token_id in {path}", read_object(path).get("eos_token_id"))
+            except (ValueError, OSError) as error:
+                # The file is optional, and the model is whole without it.
+                warnings.warn(f"{error}; no end token is taken from this file", stacklevel=3)
     if config.get("pad_token_id") is not None:
         integer("the config's pad_token_id", config["pad_token_id"], least=-1)
     # A diffusion model learns to fill the rest of its answer with the token that its training padded with.

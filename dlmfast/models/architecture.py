@@ -23,7 +23,7 @@ class Mixture:
     expert_groups: int
     groups_per_token: int
     expert_size: int
-    shared_experts: int  # every token also goes through one MLP as wide as this many experts
+    shared_experts: int  # every token also goes through one MLP as wide as this many experts, which may be none
     dense_layers: int  # the first layers, which have one ordinary MLP
     scale: float
 
@@ -88,7 +88,8 @@ class Architecture:
             "mlp_norm": (hidden,),
         }
         if mixture := self.mixture_at(layer):
-            shapes |= self._mlp_shapes("shared_", mixture.expert_size * mixture.shared_experts)
+            if mixture.shared_experts:
+                shapes |= self._mlp_shapes("shared_", mixture.expert_size * mixture.shared_experts)
         else:
             shapes |= self._mlp_shapes("", self.intermediate_size)
         return {role: shape for role, shape in shapes.items() if self.has(role)}
@@ -167,9 +168,10 @@ def read_decoding(config: Mapping[str, Any], family: str) -> Decoding:
 
 
 def _read_mixture(settings: _Settings) -> Mixture:
-    sizes = ("experts", "experts_per_token", "expert_groups", "groups_per_token", "expert_size", "shared_experts")
+    sizes = ("experts", "experts_per_token", "expert_groups", "groups_per_token", "expert_size")
     mixture = Mixture(
         **{name: settings.size(name) for name in sizes},
+        shared_experts=settings.size("shared_experts", least=0) if settings.key("shared_experts") else 0,
         dense_layers=settings.size("dense_layers", least=0),
         scale=settings.number(settings.keys["expert_scale"][0]),
     )
@@ -219,8 +221,9 @@ def _rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     for key in ("rope_scaling", "rope_parameters"):
         if (settings := config.get(key)) is None:
             continue
-        plain = isinstance(settings, Mapping) and settings.get("rope_type") == "default"
-        if not plain or set(settings) - {"rope_type", "rope_theta", "partial_rotary_factor"}:
+        # "type" is the older name of "rope_type".
+        plain = isinstance(settings, Mapping) and settings.get("rope_type", settings.get("type")) == "default"
+        if not plain or set(settings) - {"rope_type", "type", "rope_theta", "partial_rotary_factor"}:
             raise _unimplemented(key, settings, None)
         found |= settings
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -190,8 +191,21 @@ LLADA2 = Family(
         "shared_experts": ("num_shared_experts",),
         "dense_layers": ("first_k_dense_replace",),
     },
-    absent={"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "use_bias": True, "routed_scaling_factor": 2.5},
-    implemented={"hidden_act": "silu", "use_qk_norm": True, "use_qkv_bias": False, "use_bias": False},
+    absent={
+        "rms_norm_eps": 1e-5,
+        "partial_rotary_factor": 0.5,
+        "use_bias": True,
+        "routed_scaling_factor": 2.5,
+        "n_group": 8,
+        "topk_group": 4,
+        "first_k_dense_replace": 0,
+    },
+    implemented={
+        "hidden_act": "silu",
+        "use_qk_norm": True,
+        **dict.fromkeys(["use_qkv_bias", "use_bias", "use_sliding_window"], False),
+        "expert_capacity": None,  # LLaDA2.2 has this model_type and these weights, but routes whole blocks
+    },
     names={
         **_LLAMA_NAMES_BUT_ATTENTION,
         "embedding": "model.word_embeddings",
@@ -215,11 +229,11 @@ FAMILIES = {
     "fast-dllm-v2": FAST_DLLM_V2,
 }
 
-# Diffusion models that users may expect here, by the start of their model_type or of their class's name.
+# Diffusion models that users may expect here, by the first letters of their model_type or of their class's name.
 UNSUPPORTED = {
     "illada": "iLLaDA",
-    "nemotron_labs_diffusion": "Nemotron-Labs-Diffusion",
-    "sdar_moe": "SDAR's mixture of experts",
+    "nemotronlabsdiffusion": "Nemotron-Labs-Diffusion",
+    "sdarmoe": "SDAR's mixture of experts",
 }
 
 
@@ -238,8 +252,11 @@ def family_of(config: Mapping[str, Any], *checkpoint_names: str) -> str | None:
     if len(candidates) < 2:
         return next(iter(candidates), None)
     for name in (*checkpoint_names, str(config.get("_name_or_path")).rstrip("/").rpartition("/")[2]):
-        if len(found := [each for each in candidates if str(FAMILIES[each].variant) in name.lower()]) == 1:
+        found = [each for each in candidates if str(FAMILIES[each].variant) in name.lower()]
+        if len(found) == 1:
             return found[0]
+        if found:
+            break  # as in "mdlm-to-bd3lm", where the names that follow would tell the model it started from
     raise ValueError(
         f"model_type {config['model_type']!r} may be {' or '.join(candidates)}, which attend differently, and the "
         f'checkpoint\'s name does not say which; pass family= (--family), or set "{FAMILY_KEY}" in its config'
@@ -250,5 +267,5 @@ def refuse_unsupported(config: Mapping[str, Any]) -> None:
     classes = config.get("architectures")
     for label in (config.get("model_type"), *(classes if isinstance(classes, list) else ())):
         for start, name in UNSUPPORTED.items():
-            if str(label).lower().startswith(start):
+            if re.sub("[-_]", "", str(label)).lower().startswith(start):
                 raise ValueError(f"{name} ({label}) is not supported; the families are {', '.join(FAMILIES)}")

@@ -32,26 +32,26 @@ def qwen3_config(
     return dream_config(width, layers, heads, kv_heads, mlp_width, vocab) | kind
 
 
+def llada2_config(
+    width: int, layers: int, heads: int, kv_heads: int, mlp_width: int, vocab: int, experts: int, expert_width: int
+) -> dict[str, Any]:
+    """From the second layer on, a token takes the shared expert and two others."""
+    mixture = {"num_experts": experts, "moe_intermediate_size": expert_width, "num_shared_experts": 1}
+    routing = {"first_k_dense_replace": 1, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2}
+    kind = {"model_type": "llada2_moe", "rope_theta": 6e5, "rms_norm_eps": 1e-6, "use_bias": False}
+    return dream_config(width, layers, heads, kv_heads, mlp_width, vocab) | mixture | routing | kind
+
+
 LLADA_8B = llada_config(4096, 32, 32, 12288, 126464)
 DREAM_7B = dream_config(3584, 28, 28, 4, 18944, 152064)
 QWEN3_06B = qwen3_config("a2d-qwen3-bd3lm", 1024, 28, 16, 8, 128, 3072, 151936) | {"tie_word_embeddings": True}
 SDAR_4B = qwen3_config("sdar", 2560, 36, 32, 8, 128, 9728, 151936)
 SDAR_8B = qwen3_config("sdar", 4096, 36, 32, 8, 128, 12288, 151936)
 FAST_DLLM_V2_7B = DREAM_7B | {"model_type": "Fast_dLLM_Qwen"}
-LLADA2_MINI = dream_config(2048, 20, 16, 4, 5120, 157184) | {
-    "model_type": "llada2_moe",
-    "head_dim": 128,
-    "rope_theta": 6e5,
-    "rms_norm_eps": 1e-6,
-    "use_bias": False,
-    "first_k_dense_replace": 1,
-    "num_experts": 256,
+LLADA2_MINI = llada2_config(2048, 20, 16, 4, 5120, 157184, experts=256, expert_width=512) | {
     "num_experts_per_tok": 8,
-    "num_shared_experts": 1,
     "n_group": 8,
     "topk_group": 4,
-    "moe_intermediate_size": 512,
-    "routed_scaling_factor": 2.5,
 }
 
 

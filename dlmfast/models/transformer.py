@@ -54,7 +54,9 @@ class Layer(nn.Module):
         # In a layer with experts, the MLP is the shared expert, which every token takes.
         mixture = arch.mixture_at(index)
         mlp = "shared_" if mixture else ""
-        self.gate_up, self.down = linear("gate_up", f"{mlp}gate", f"{mlp}up"), linear("down", f"{mlp}down")
+        self.gate_up = self.down = None
+        if not mixture or mixture.shared_experts:
+            self.gate_up, self.down = linear("gate_up", f"{mlp}gate", f"{mlp}up"), linear("down", f"{mlp}down")
         self.experts = Experts(arch, mixture, index, weights) if mixture else None
 
 
@@ -138,7 +140,10 @@ class Transformer(nn.Module):
             # A router reads the floats, so the norm before one cannot quantise its result.
             normed = ops.add_norm(x, update, layer.mlp_norm, eps, int8 and layer.experts is None)
             inputs = ops.quantize(normed) if int8 and layer.experts is not None else normed
-            update = layer.down(ops.swiglu(layer.gate_up(inputs, ops), int8), ops)
+            if layer.down is None:
+                update = torch.zeros_like(x)
+            else:
+                update = layer.down(ops.swiglu(layer.gate_up(inputs, ops), int8), ops)
             if layer.experts is not None:
                 update = layer.experts(normed, inputs, update, ops, backend)
         return ops.add_norm(x, update, self.final_norm, eps, int8)
