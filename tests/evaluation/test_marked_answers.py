@@ -67,6 +67,13 @@ EIGHTEEN = [
     "\\boxed{18}\nQuestion: And with 10 eggs?\n\\boxed{20}",
     "Question: How much?\nAnswer: 18",
     "Step 1\nProblem: find what she makes.\nShe makes 18.",
+    *("Answer: 9 eggs left.\nShe makes 18 dollars.", "Answer: 16 eggs per day.\n16 - 7 = 9.\n9 * 2 = 18."),
+    *("The answer is 9 * 2 = 18. She has 9 eggs.", "The answer is 18 dollars. So she sells 9 eggs."),
+    *("The answer is 18; 9 eggs.", "The answer is 18: 9 eggs at $2.", "The answer is eighteen.", "18, not 20"),
+    *("The answer is 9.\nWe double it, so the answer is 18 dollars per day.", "Answer: 9*2 = <<9*2=18>>18 in all"),
+    *("\x08oxed{18} in 3", r"\Boxed{18} in 3", r"\boxed{2(9)}", r"\boxed{\bf 18}", r"\boxed{18\te"),
+    *(r"\boxed{9 \div \frac{1}{2}}", r"\boxed{\frac {36} 2}", r"\boxed{36 \over 2}", '{"answer": 18, "steps": 3}'),
+    *("18</answer> in 3", "<answer 18</answer> in 3", r"<answer>18<\answer> in 3", "[answer]18[/answer] in 3"),
 ]
 OTHER_NUMBERS = {
     r"\boxed{2\frac{1}{3}}": "7/3",
@@ -85,6 +92,9 @@ OTHER_NUMBERS = {
     r"\boxed{x+2}": "x+2",
     r"\boxed{9 \times": "9 *",
     r"\boxed{2x}": "2x",
+    r"\boxed{18/x}": "18/x",
+    r"\boxed{x > 18}": "x > 18",
+    "The answer is not 18.": None,
     r"\boxed{5!}": "5!",
     r"\boxed{3:4}": "3:4",
     r"\boxed{5 or 6}": "5 or 6",
@@ -95,6 +105,12 @@ OTHER_NUMBERS = {
 @pytest.mark.parametrize(("text", "number"), [*((text, "18") for text in EIGHTEEN), *OTHER_NUMBERS.items()])
 def test_the_number_of_an_answer(judge, text, number):
     assert judge("gsm8k", {"question": "How much?", "answer": "18"}, text).answer == number
+
+
+def test_millions_may_be_counted_in_either_way(judge):
+    golds = ("3", "3000000", "3000")
+    verdicts = [judge("gsm8k", {"question": "?", "answer": gold}, r"\boxed{3 \text{ million}}") for gold in golds]
+    assert [verdict.correct for verdict in verdicts] == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +132,12 @@ def test_the_number_of_an_answer(judge, text, number):
         (r"3\sqrt{13}", [r"The answer is 3\sqrt{13}.", r"Final Answer: $3\sqrt{13}$. It took $2$."], ["#### 3"]),
         ("1,-2", [r"$x = \boxed{1}$ and $x = \boxed{-2}$", r"<answer>-2, 1</answer> 3"], [r"\boxed{-2}"]),
         (r"\pi", [r"Answer: The graph of $y = a \sin(bx + c) + d$ is a wave. So $c$ is $\pi$."], []),
+        ("10^{-20}", [r"\boxed{1e-20}"], [r"\boxed{2 \times 10^{-20}}", r"\boxed{0.0}"]),
+        (
+            "18",
+            [r"\boxed{18 dollars}", "Answer: 9 eggs.\nSo she makes 18.", "The answer is $18$ cups, in 2 bowls."],
+            [r"\boxed{18 million}", "The answer is 18. Wait, it is 9."],
+        ),
         (r"\text{east}", ["The answer is east."], ["The answer is west."]),
         ("(1,2]", [r"\[\boxed{(1,2]\]", r"\(\boxed{(1,2]>\)"], []),
     ],
@@ -131,6 +153,8 @@ def test_countdown(judge):
         *(r"48 + 29 + 16 = \boxed{93}", r"<answer>48 + 29 + 16</answer> \boxed{93}", r"\boxed{48+29+16} \boxed{48+2"),
         "The answer is:\n48+29=77\n77+16=93\nAnd 1+1=2 as well.",
         "The answer is: 48+29=77,77+16=93\nTo check, the answer is 77+16=93.",
+        *("Answer: 48 - 29 = 19, no.\nSo 48 + 29 + 16 = 93.", "First 48 + 29 = 77. Then 77 + 16 = 93."),
+        *("48 + 29 + 16 = 93. The answer is 93.", "1. 48 + 29 = 77\n2. 77 + 16 = 93", r"\boxed{48+29=77 \\ 77+16=93}"),
         "The answer is: 29+16=45,45+48=93\n\nQuestion: 1,2,3\nThe answer is: 1+2=3",
     ]
     wrong = [r"\boxed{48 + 29>", r"\boxed{93}", r"48 + 29 + 16, no, \boxed{48 + 29 - 16"]
@@ -148,9 +172,11 @@ def test_sudoku(judge):
             f"#### 1234341221434321\nNot {other}",
         ),
         f"{grid}\n\nPuzzle:\n4300\n2100\n0021\n0043\n\nSolution:\n{other}",
+        *(f"{grid}\n<answer>12343", f"The solution is {grid}", f"{grid} is the solution.", f"{grid}</answer>"),
+        *("1. 1234\n2. 3412\n3. 2143\n4. 4321", f"{grid}\n\nDigits: 1234"),
         f"A 4x4 grid.\nPuzzle:\n0034\n0012\n2100\n4300\n\nSolution:\n{grid}",
     ]
-    wrong = [f"{grid}\nThe answer is {other}"]
+    wrong = [f"{grid}\nThe answer is {other}", f"{grid}\n<answer>43122", f"{grid}\n1234"]
     assert [text for text in right + wrong if judge("sudoku", ROWS["sudoku"][0], text).correct] == right
 
 
@@ -170,6 +196,10 @@ def test_programs(judge):
         f"```\nimport absent\ndef root(x):\n    return absent.f(x)\n```\nBetter:\n```\n{IMPORT}{ROOT}```",
         f"```python\n{IMPORT}{ROOT}```\nAgain:\n```python\ndef root(x):\n    return (",
         f"```python\n{IMPORT}```\nThe body:\n```python\nreturn isqrt(x)\n```",
+        f"```python\n{IMPORT}{ROOT}assert root(9) == 4\nprint(root(int(input())))\nDone\n",
+        f"```\ntry:\n    {IMPORT}except OSError:\n    pass\n```\n```\nfrom __future__ import annotations\n{ROOT}```",
+        f"```\n{IMPORT}```\n```\ndef same(isqrt):\n    return isqrt\n{ROOT}```\nIn short:\n```\ndef root(x): ...\n```",
+        f"{IMPORT}\nNow the function:\n\n{ROOT}",
         "    return math.sqrt(x)\n\nThis takes the root.",
         "    return math.sqrt(x)\n\nprint(root(-1))\n",
     ]

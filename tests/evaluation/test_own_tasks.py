@@ -1,6 +1,7 @@
 """A user's own file: `qa`, `choice`, the column flags, a template and a chosen grader."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -35,6 +36,10 @@ def judge(task, row, text, **options):
                     "#### Paris",
                     "The answer is easy. It is Paris.",
                     "None other than Paris!",
+                    "Paris is not only the capital but also the largest city.",
+                    "It is Paris. I hope this answer is useful!",
+                    "It is Paris. Ask again if the answer is unclear.",
+                    "Paris, or the City of Light",
                     "Paris.\n\nQuestion: And Spain?\nAnswer: Madrid",
                     "Answer: Let me think.\nIt is Paris.",
                     "\\boxed{\\text{Paris}}",
@@ -48,9 +53,16 @@ def judge(task, row, text, **options):
                 "I don't think it's Paris.",
                 "The answer is Lyon. Paris is big.",
                 "It isn't Paris",
+                "It cannot be Paris.",
                 "",
             ],
         ),
+        ("yes", ["Yes indeed", "Yes 7 is prime."], ["Yes or no?"]),
+        ("false", ["That is not true."], ["It is not false."]),
+        ("seven", ["There are 7."], ["There are 17."]),
+        ("5 kg", ["5kg"], ["15kg"]),
+        ("1969", ["On July 20, 1969, Apollo 11 landed.", "First seen in 1969"], ["1968 or 1969", "1970, not 1969"]),
+        ("8", ["Spiders have eight legs, in 4 pairs.", "8 legs, 2 more than ants."], ["8 legs. So it has 16 knees."]),
         ("The Beatles", ["That was by Beatles."], ["The Beat"]),
         ("J. K. Rowling", ["The answer is J.K. Rowling."], []),
         ("Washington, D.C.", ["It is Washington, D.C., of course."], []),
@@ -93,13 +105,17 @@ CHOSEN = {
         ),
         *("A city on the Seine: Paris.", "I think it is B.", "The correct option is (B).", "It is not A. I pick B."),
         *("A. Lyon is small.\nB. Paris is it.\nSo the answer is B.", "B. Paris\n\nOption A is a smaller city."),
+        *("B. Paris\n\nA. Lyon is smaller.\nC. New York is far.", "B, because A and C are small.", "option b"),
+        *("A) Lyon is small.\nB) Paris is big.\nTherefore, B.", "The answer is A. Wait, no, it's B.", "答案是B"),
+        *('{"reason": "A is small", "answer": "B"}', "The answer is 'B'", "Answer: Lyon is too small.\nSo it is B."),
         *("The answer is a city called Paris.", "The answer is not A, it is B.", "The answer is: B because A is small"),
     ],
-    "A": ["A", "A.", "The answer is A because it is big.", "It is Lyon, not Paris."],
+    "A": ["A", "A.", "The answer is A because it is big.", "It is Lyon, not Paris.", "Option A seems right."],
     "C": ["It must be New York."],
     None: [
         "",
         "A or B",
+        "Not B",
         "The answer is B or C.",
         "\\boxed{E}",
         "A big city.",
@@ -112,6 +128,11 @@ CHOSEN = {
 def test_choice_reads_the_option(text, letter):
     verdict = judge("choice", CAPITAL, text)
     assert (verdict.answer, verdict.correct) == (letter, letter == "B")
+
+
+def test_an_options_wording_may_hold_a_letter_or_a_number():
+    row = {"question": "?", "choices": ["Vitamin D", "Vitamin C", "4", "Vitamin A"], "answer": "A"}
+    assert [judge("choice", row, text).answer for text in ("It is vitamin D.", "\\boxed{4.0}")] == ["A", "C"]
 
 
 def read(tmp_path, task, content, **options):
@@ -131,6 +152,12 @@ def read(tmp_path, task, content, **options):
         "Question,A,B,C,Answer\n?,x,y,,(B)\n?,x,y,,A\n",
         "question;Option 1;Option 2;correct\n?;x;y;2\n?;x;y;1\n",
         'question,choices,answer\n?,"[""x"", ""y""]",1\n?,"[\'x\', \'y\']",0\n',
+        "question,choices,answer\n?,['x' 'y'],1\n?,\"['x'\n 'y']\",0\n",
+        [
+            {"question": {"stem": "?", "choices": [{"text": "x", "label": "A"}, {"text": "y", "label": "B"}]}}
+            | {"answerKey": key}
+            for key in "BA"
+        ],
         "question,choices,answer\n?,x | y,y\n?,x;y,x\n",
     ],
 )
@@ -139,9 +166,12 @@ def test_every_layout_of_choices_gives_the_same_questions(tmp_path, content):
     assert [(task.body(question), question.gold) for question in questions] == [("?\nA. x\nB. y", g) for g in "BA"]
 
 
-def test_options_may_stand_in_the_question(tmp_path):
-    task, [question] = read(tmp_path, "choice", "question,answer\nWhich? (A) x (B) y,B\n")
-    assert task.body(question) == "Which? (A) x (B) y" and task.judge(question, "I pick (B).").correct
+@pytest.mark.parametrize("answer", ["B", "y", "(B) y"])
+@pytest.mark.parametrize("text", ["Which? (A) x (B) y", "Which?\na) x\nb) y", "Plan A. Which?\nA. x\nB. y\nAnswer:"])
+def test_options_may_stand_in_the_question(tmp_path, text, answer):
+    task, [question] = read(tmp_path, "choice", [{"question": text, "answer": answer}])
+    assert task.body(question) == text
+    assert [task.judge(question, reply).correct for reply in ("I pick (B).", "It is y.", "x")] == [True, True, False]
 
 
 def test_places_with_no_zero_among_them_get_a_warning(tmp_path):
@@ -211,6 +241,7 @@ def test_a_users_grader_must_return_a_bool():
     for grader, message in (
         (lambda text, gold: "no", "True or False"),
         (lambda text, gold: 1 / 0, "ZeroDivisionError"),
+        (lambda text, gold: sys.exit(), "SystemExit"),
     ):
         verdict = judge("choice", CAPITAL, "B", grader=grader)
         assert not verdict.correct and message in verdict.error["message"]
@@ -219,7 +250,7 @@ def test_a_users_grader_must_return_a_bool():
 def test_grade_takes_the_columns_and_a_users_grader(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "own_grader.py").write_text("def backwards(text, gold):\n    return text[::-1] == gold\n")
+    (tmp_path / "own_grader.py").write_text("def backwards(text, gold):\n    print(1)\n    return text[::-1] == gold\n")
     data = write_rows(tmp_path / "data.jsonl", [{"ask": "?", "want": "Abc"}])
     outputs = write_rows(tmp_path / "outputs.jsonl", [{"index": 0, "text": text} for text in ("cbA", "Abc")])
     command = "grade", "--task", "qa", "--data", data, "--outputs", outputs

@@ -30,6 +30,7 @@ _UNITS = "zero one two three four five six seven eight nine ten eleven twelve th
 _WORDS = {word: value for value, word in enumerate(f"{_UNITS} seventeen eighteen nineteen".split())}
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 _WORDS |= {word: 10 * value for value, word in enumerate(_TENS, 2)}
+_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _NUMBER_WORDS = re.compile(rf"(?i)\b(?:({'|'.join(_TENS)})[- ])?({'|'.join(_WORDS)})\b", re.ASCII)
 
 
@@ -48,10 +49,14 @@ def plain_math(text: str) -> str:
     """Rewrites LaTeX and Unicode arithmetic in ASCII, a mixed number as one fraction, and drops units' exponents."""
     text = re.sub(r"[\u00bc-\u00be\u2150-\u215e]", lambda found: f" {unicodedata.normalize('NFKC', found[0])}", text)
     for pattern, plain in (
-        (r"\\(?:text\w*|math\w+|mbox|boxed)\s*\{([^{}]*)\}", r"\1"),
-        (r"\^\s*\{?\\circ\}?|\\left|\\right|\\displaystyle|\\?%|\u00b0", ""),
+        (r"\\(?:text\w*|math\w+|mbox|boxed|underline)\s*\{([^{}]*)\}", r"\1"),
+        (r"\^\s*\{?\\circ\}?|\\left|\\right|\\(?:displaystyle|bf|rm|textdollar)\b|\\?%|\u00b0", ""),
         (r"(?<=[A-Za-z])(?:\^\{?\d\}?|[\u00b2\u00b3])", ""),
-        (r"\\[dt]?frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
+        (r"\\[dt]?frac\s*(?:(\d)|\{([^{}]*)\})\s*(?:(\d)|\{([^{}]*)\})", r"\\frac{\1\2}{\3\4}"),
+        (r"(?<=\d) ?\\over ?(?=\d)", "/"),
+        (r"<<[^<>\n]*>>", ""),  # GSM8K's notes for a calculator, which models copy from the shots
+        (r"(/|\^|\\div|\u00f7) ?(\\frac\{\d+\}\{\d+\})", r"\1(\2)"),
+        (r"\b(?i:negative) (?=\d)", "-"),
         (r"(?<=\d)(?:\\[,; ])?(?=\\[dt]?frac\{\d+\}\{\d+\})", " "),
         (r"\u2044", "/"),
         (r"\\times|\\cdot|[\u00d7\u00b7]|(?<=\d) ?x ?(?=\d)", "*"),
@@ -69,6 +74,14 @@ def plain_math(text: str) -> str:
     return re.sub(r"(?<![\d.,/])(\d{1,9}) {1,3}(\d{1,9})/(\d{1,9})\b(?!\.\d)", _mixed_number, text, flags=re.ASCII)
 
 
+def scaled(number: str, text: str) -> str | None:
+    """The number times the word that follows it in a text from `plain_math`, as in "3 million"; else None."""
+    for found in re.finditer(rf"(?<![\d.,])([\d.,]{{1,20}}) {{1,3}}({'|'.join(_SCALES)})\b", text):
+        if as_number(found[1]) == number:
+            return _spell(Fraction(number) * _SCALES[found[2]])
+    return None
+
+
 def words_as_digits(text: str) -> str:
     """Rewrites the number words up to ninety-nine."""
     return _NUMBER_WORDS.sub(lambda found: str(sum(_WORDS[word.lower()] for word in found.groups() if word)), text)
@@ -81,6 +94,7 @@ def calculate(formula: str) -> str | None:
     # Numbers are passed as strings, since Python would read them as floats.
     source = re.sub(rf"(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}\b)?", lambda found: f"'{found[0]}' ", formula)
     source = source.replace("\\sqrt", "sqrt").replace("^", "**").replace("{", "(").replace("}", ")")
+    source = re.sub(r"(' |\))\(", r"\1*(", source)  # 2(9) is a product
     if re.search(r"'\s+'", source):
         return None
     try:

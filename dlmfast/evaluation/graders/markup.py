@@ -1,7 +1,7 @@
 """Finds where a model's text marks its answer. Every task under the `corrected` protocol reads marks from here.
 
-A mark is a `\\boxed{}`, a `####` line, an `<answer>` tag, or a statement such as "the answer is". Markup that is cut
-off or slightly broken still counts.
+A mark is a `\\boxed{}`, a `####` line, an `<answer>` tag, JSON's "answer", or a statement such as "the answer is".
+Markup that is cut off or slightly broken still counts.
 """
 
 from __future__ import annotations
@@ -15,18 +15,26 @@ from dataclasses import dataclass
 _MOST_MARKS = 20
 _LONGEST_BOX = 10_000
 
-_BOX = re.compile(r"(?:\\(?:boxed|fbox|framebox)|\bboxed(?=\{))\s*\{|\\boxed\b[ \t]*")
+# A JSON or Python string that was not escaped turns the \b of \boxed into a backspace.
+_BOX = re.compile(r"(?i)(?:\\(?:boxed|f?box|framebox)|(?:\bb|\x08)oxed(?=\{))\s*\{|\\boxed\b[ \t]*")
 _UNCLOSED_BOX_END = re.compile(r"\n|\\[)\]]|(?<=[^\\\s])\$(?!\d)|\.\s|\\boxed|>(?!\s*(?:[-\d(=]|\\[a-z]|\w\b))")
-_TAG = re.compile(r"(?i)<\|?[ \t]*(?:final[_ ])?answer(?:[ \t]*\|?>|(?=[\n\\]))")
-_CLOSING_TAG = re.compile(r"<\|?/|<$")
+_TAG = re.compile(
+    r"(?i)<\|?[ \t]*(?:final[_ ])?answer(?:[ \t]*\|?>|(?=[\n\\]| ?[-$\d]))|\[answer\]|(?<!\S)(?<!/ )answer>"
+)
+_CLOSING_TAG = re.compile(r"(?i)<\|?/|[<\[][\\/]?answer|<$")
+_JSON_FIELD = re.compile(r'(?i)"(?:final_)?answer"\s*:\s*(?:"((?:[^"\\\n]|\\.)*)|([^\s,}]+))')
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]+)")
 _HEADING = re.compile(r"\**(?:\d+(?:[.):]\** +\S| +[A-Z][a-z]+ )|[A-Za-z])")
 _STATEMENT = re.compile(
-    r"(?im)\b(?:(?<!wrong )(?<!incorrect )answer|(?:correct|right|best) (?:option|choice))"
+    r"(?im)\b(?:answer|(?:correct|right|best) (?:option|choice))"
     r"(?:(?: to [^.\n]{1,60}?)?\**(?P<verb> is| would be| should be| must be)\b"
-    r"(?! (?:easy|simple|clear|obvious|correct|not|as follows)\b)(?:\**:)?|\** ?[:=\uff1a]"
-    r"|(?:(?<=# answer)|(?<=\*answer)|(?<=final answer))\**[ \t]*$)(?:\*+(?=\s))?"
+    r"(?! (?:(?:quite|very|pretty|fairly) )?"
+    r"(?:easy|simple|straightforward|clear|obvious|well.known|correct|helpful|not|as follows)\b)(?:\**:)?"
+    r"|\** ?(?:[:=\uff1a]|-(?= ))|(?:(?<=# answer)|(?<=\*answer)|(?<=final answer))\**[ \t]*$)(?:\*+(?=\s))?"
+    r"|\b(?:wait|oops|sorry)\W{1,3}(?:no\W{1,3})?it(?:'s| is| should be)(?= \S{1,40}(?: \S{1,40})?\s*\Z)"
 )
+# Before "answer is", these words make it a remark about an answer.
+_ABOUT_AN_ANSWER = re.compile(r"(?i)\b(?:wrong|incorrect|other|this|that|(?:if|whether|hope) (?:the|my)) $")
 CORRECTION = re.compile(r"(?i)\b(?:wait|actually|mistake|sorry|correction|oops)\b|\bno[,:]|</think")
 _NEXT_QUESTION = re.compile(r"(?m)(?:^|(?<=[.}\d]) )[ \t]*(?:Question|Problem|Puzzle|Q):")
 
@@ -48,6 +56,11 @@ class Mark:
     def passage(self) -> str:
         """All that markup sets off, or a statement's first sentence."""
         return self.text if self.is_explicit else next(iter(sentences(self.text)), self.text)
+
+    @property
+    def reply(self) -> str:
+        """The passage, or all that follows "Answer:" if a whole sentence does, since that may only start the reply."""
+        return self.text if self.kind == "label" and not self.final and len(self.passage.split()) > 2 else self.passage
 
 
 def marks(text: str, prefer_box: bool = False) -> list[Mark]:
@@ -71,7 +84,7 @@ def marks(text: str, prefer_box: bool = False) -> list[Mark]:
             return 0
         if mark.is_explicit:
             return 1 if prefer_box else 0
-        return 3 if len(mark.passage.split()) <= 2 and not re.search(r"\d\W*=", mark.passage) else 4
+        return 3 if mark.reply == mark.passage and not re.search(r"\d\W*=", mark.passage) else 4
 
     return sorted(found, key=lambda mark: (rank(mark), -mark.start))
 
@@ -137,6 +150,7 @@ def _until_closing_brace(text: str) -> str | None:
 def _close_box(rest: str) -> str:
     """The content of a box that lacks its closing brace, or has another bracket in that place."""
     content = _UNCLOSED_BOX_END.split(rest, maxsplit=1)[0].rstrip(". \t\r<")
+    content = re.sub(r"\\(?:te?x?)?$", "", content)  # the start of a unit's \text
     if content.endswith((")", "]")) and sum(map(content.count, ")]")) > sum(map(content.count, "([")):
         content = content[:-1]
     return content + "}" * (content.count("{") - content.count("}"))
@@ -177,13 +191,19 @@ def _spans(opening: re.Pattern[str], text: str) -> Iterator[tuple[re.Match[str],
 def _tags(text: str) -> Iterator[Mark]:
     for found, content, at_end in _spans(_TAG, text):
         yield Mark("tag", content, found.end(), at_end, _follows_correction(text, found.start()))
+    for found in list(_JSON_FIELD.finditer(text))[-_MOST_MARKS:]:
+        yield Mark("tag", (found[1] or found[2] or "").replace("\\\\", "\\"), found.end())
+    # The opening tag may have been the end of the prompt.
+    head, closing, _ = text.partition("</answer>")
+    if closing and len(head.split()) == 1 and not _TAG.search(head):
+        yield Mark("tag", head.strip(), 0)
 
 
 def _statements(text: str) -> Iterator[Mark]:
     reply_start = len(text) - len(after_thinking(text))
     for found, content, _ in _spans(_STATEMENT, text):
-        if found.start() < reply_start:
-            continue
         before = text[max(found.start() - 20, 0) : found.start()]
-        final = bool(re.search(r"(?i)\b(?:final|correct) $", before)) or _follows_correction(text, found.start())
+        if found.start() < reply_start or _ABOUT_AN_ANSWER.search(before):
+            continue
+        final = bool(re.search(r"(?i)\b(?:final|correct) $", before)) or _follows_correction(text, found.end())
         yield Mark("statement" if found["verb"] else "label", content, found.end(), final=final)

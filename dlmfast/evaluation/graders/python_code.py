@@ -13,7 +13,9 @@ _FENCE = re.compile(
     r"""(?im)(?<!["'`])`{3,}(?!["'`])(?:[ \t]*(?:python3?|py)\b[ \t]*|[\w+-]+(?=[ \t]*\r?$))?"""
     r"|^[ \t]*~{3,}\w*[ \t]*\r?$|^[ \t]*(?:</?(?:answer|code)>|\[/?PYTHON\]|\[BEGIN\])|</(?:answer|code)>[ \t]*\r?$"
 )
-_CODE_START = re.compile(r"(?m)^(?:(?:async )?def \w+ ?\(|class \w+ ?[(:]|import \w|from [\w.]+ import |@\w|\w+ = )")
+_DEFINITION = re.compile(r"(?m)^(?:(?:async )?def \w+ ?\(|class \w+ ?[(:]|import \w|from [\w.]+ import |@\w)")
+_CODE_START = re.compile(rf"{_DEFINITION.pattern}|^\w+ = ")
+_MOST_REMARKS = 5  # between the parts of a program that has no fences
 _MOST_BLOCKS = 100
 
 
@@ -27,7 +29,10 @@ def find_program(text: str, names: Collection[str], signature: str = "") -> str:
     pieces = [piece for piece in pieces if piece.strip()]
     blocks = [_code_in(piece) for piece in pieces]
     if defining := [block for block in blocks if defines(block, names)]:
-        return "\n".join([*_support(defining[-1], blocks, names), defining[-1]])
+        main = ([block for block in defining if not _is_outline(block, names)] or defining)[-1]
+        code = _without_demonstration(main)
+        future = re.findall(r"(?m)^from __future__ import [\w, ]+", code)  # it must stay the first statement
+        return "\n".join([*future, *_support(main, blocks, names), re.sub(r"(?m)^from __future__ .*", "", code)])
 
     for piece in pieces if signature else ():
         # The first line decides, since helpers may follow the body at the margin.
@@ -68,8 +73,33 @@ def _code_in(piece: str) -> str:
     """The valid code in a piece of text that may have prose before and after it; "" if there is none."""
     if parse(piece) or parse(piece := textwrap.dedent(piece)):
         return piece
-    start = _CODE_START.search(piece)
-    return _without_trailing_prose(piece[start.start() :]) if start else ""
+    code, start = "", _CODE_START.search(piece)
+    for _ in range(_MOST_REMARKS):
+        if start is None:
+            break
+        code += (valid := _without_trailing_prose(piece[start.start() :]))
+        start = _DEFINITION.search(piece, start.start() + len(valid) + 1)
+    return code if parse(code) else ""
+
+
+def _is_outline(code: str, names: Collection[str]) -> bool:
+    """Whether the functions of these names have only a docstring, `...` or `pass` for a body."""
+    bodies = [getattr(each, "body", [each]) for each in _parse(code).body if not _bound(each).isdisjoint(names)]
+    return all(isinstance(statement, ast.Pass | ast.Expr) for body in bodies for statement in body)
+
+
+def _without_demonstration(code: str) -> str:
+    """Drops a program's own prints, prompts and assertions, and stray words. Only the task's tests judge it."""
+
+    def demonstrates(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.Expr | ast.Assign):
+            is_word = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Name)
+            return is_word or not _free(statement).isdisjoint(("print", "input"))
+        return isinstance(statement, ast.Assert)
+
+    statements = _parse(code).body
+    kept = [statement for statement in statements if not demonstrates(statement)]
+    return code if len(kept) == len(statements) else "\n".join(map(ast.unparse, kept))
 
 
 def _without_trailing_prose(code: str) -> str:
@@ -87,16 +117,10 @@ def _without_trailing_prose(code: str) -> str:
 
 def _support(main: str, blocks: list[str], names: Collection[str]) -> list[str]:
     """The statements of other blocks that `main` or the tests need. Demonstrations and drafts are left out."""
-    others = [
-        statement
-        for block in blocks
-        if block != main
-        for statement in _parse(block).body
-        if isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef | ast.Assign)
-    ]
-    tree = _parse(main)
-    known = {name for statement in tree.body for name in _bound(statement)}
-    needed, taken = ({*names, "*"} | _free(tree)) - known, set()
+    others = [statement for block in blocks if block != main for statement in _parse(block).body]
+    statements = _parse(main).body
+    known = {name for statement in statements for name in _bound(statement)}
+    needed, taken = {*names, "*"}.union(*map(_free, statements)) - known, set()
     while needed:
         known.add(name := needed.pop())
         if places := [place for place, statement in enumerate(others) if name in _bound(statement)]:
@@ -108,8 +132,11 @@ def _support(main: str, blocks: list[str], names: Collection[str]) -> list[str]:
 def _bound(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
-    if isinstance(statement, ast.Assign):
-        return {node.id for target in statement.targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+    if isinstance(statement, ast.Try):  # an import that may fail
+        return {name for each in statement.body if hasattr(each, "names") for name in _bound(each)}
+    if isinstance(statement, ast.Assign | ast.AnnAssign):
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
     return {statement.name} if hasattr(statement, "name") else set()
 
 

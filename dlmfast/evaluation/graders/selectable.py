@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +40,7 @@ def built_in_verdict(name: str, text: str, gold: str) -> tuple[str | None, bool]
     """The answer that the text gives, and whether it is right."""
     if name == "number":
         number = answers.final_number(text)
-        return number, number == arithmetic.as_number(gold)
+        return number, answers.equals(text, number, arithmetic.as_number(gold))
     answer = words.normalize(words.stated_answer(text)) or None
     if name == "contains":
         return answer, words.contains(text, gold)
@@ -47,8 +49,9 @@ def built_in_verdict(name: str, text: str, gold: str) -> tuple[str | None, bool]
 
 def call_user_grader(name: str, function: UserGrader, text: str, gold: str) -> bool:
     try:
-        verdict = function(text, gold)
-    except Exception as error:
+        with contextlib.redirect_stdout(sys.stderr):  # stdout holds the results
+            verdict = function(text, gold)
+    except (Exception, SystemExit) as error:
         raise GraderError("grader", f"{name} raised {type(error).__name__}: {error}") from None
     # numpy's and torch's scalars have `item`. Any other value, such as "no" or 0.3, must not pass for being truthy.
     value = verdict.item() if getattr(verdict, "ndim", None) == 0 else verdict

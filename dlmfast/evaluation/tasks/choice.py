@@ -16,6 +16,7 @@ from .base import QUESTION_NAMES, Question, Task
 _PREFIXES = ("option_", "option", "choice_", "choice", "answer_")
 _LETTERED = {letter: tuple(prefix + letter.lower() for prefix in ("", *_PREFIXES)) for letter in LETTERS}
 _NUMBERED = {str(number): tuple(f"{prefix}{number}" for prefix in _PREFIXES) for number in range(len(LETTERS) + 1)}
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ANSWER_NAMES = ("answer", "answerkey", "answer_key", "correct_answer", "correct", "label", "target", "answer_index")
 
 
@@ -29,7 +30,7 @@ class MultipleChoice(Task):
 
     def read_all(self, records: Iterable[Record]) -> Iterator[Question]:
         """A row's answer may be a label, an option's text or an index. The whole file shows which it is."""
-        rows = [(record, _options(record)) for record in records]
+        rows = [(record, _options(record)) for record in map(_flattened, records)]
         readings = [_readings(record, options) for record, options in rows]
         shared = [way for way in ("label", "text", "index") if all(way in reading for reading in readings)]
         if shared == ["index"] and all(reading["index"] for reading in readings):
@@ -45,7 +46,7 @@ class MultipleChoice(Task):
                     f"the answer {brief(record.text('answer'))} may be an option's text or its place; write its letter"
                 )
             letter = LETTERS[reading[ways[0]]]
-            details = {"options": list(options.values())}
+            details = {"options": list(options.values()), "in_question": not _own_options(record)}
             question = Question(self.wording(record, "question"), letter, f"\\boxed{{{letter}}}", details)
             yield self.with_columns(question, record)
 
@@ -53,8 +54,8 @@ class MultipleChoice(Task):
         return next(self.read_all([record]))
 
     def choices(self, question: Question) -> str:
-        options = question.details["options"]
-        return "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False) if option)
+        options = [] if question.details["in_question"] else question.details["options"]
+        return "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False))
 
     def body(self, question: Question) -> str:
         return f"{question.text}\n{self.choices(question)}".rstrip()
@@ -63,21 +64,43 @@ class MultipleChoice(Task):
         return words.chosen_letter(text, question.details["options"])
 
 
-def _options(record: Record) -> dict[str, str]:
-    """The options by the labels that the file gives them. Options inside the question have "" for their text."""
+def _flattened(record: Record) -> Record:
+    """The original files of ARC and CommonsenseQA keep the stem and the choices inside the question."""
+    question = record.fields.get("question")
+    if not (isinstance(question, dict) and "stem" in question):
+        return record
+    return Record(record.where, record.fields | {"question": question["stem"], "choices": question.get("choices")})
+
+
+def _own_options(record: Record) -> dict[str, str]:
     if record.fields.get("choices") not in (None, ""):
-        options = _listed_options(record)
-    else:
-        labels = LETTERS if "A" in record.fields else list(_NUMBERED)["0" not in record.fields :]
-        options = {label: record.optional(label).strip() for label in labels}
-        while options and not next(reversed(options.values())):
-            options.popitem()
-    if not options:
-        inside = set(re.findall(r"(?<!\w)([A-Z])[.):]", record.text("question")))
-        count = next((place for place, letter in enumerate(LETTERS) if letter not in inside), len(LETTERS))
-        if count < 2:
-            raise record.error("the row has no options; give a column 'choices' with a list, or columns A, B, C, ...")
-        return dict.fromkeys(LETTERS[:count], "")
+        return _listed_options(record)
+    labels = LETTERS if "A" in record.fields else list(_NUMBERED)["0" not in record.fields :]
+    options = {label: record.optional(label).strip() for label in labels}
+    while options and not next(reversed(options.values())):
+        options.popitem()
+    return options
+
+
+def _options_in_question(record: Record) -> dict[str, str]:
+    """The options that follow "A)", "(a)" or "A.", and then the other letters in order."""
+    # The letters are at the odd places, each before its text.
+    pieces = re.split(r"(?<!\S)[(\[]?([A-Z](?=[.:)\]])|[a-z](?=[.)]\s|\))).", record.text("question"))
+    options: dict[str, str] = {}
+    for label, text in zip(pieces[1::2], pieces[2::2], strict=True):
+        if label.upper() == "A" and len(options) < 2:
+            options = {}
+        if label.upper() == LETTERS[len(options) : len(options) + 1]:
+            options[label.upper()] = text.strip().partition("\n")[0].strip(" ,;")
+    if len(options) < 2:
+        raise record.error("the row has no options; give a column 'choices' with a list, or columns A, B, C, ...")
+    return options
+
+
+def _options(record: Record) -> dict[str, str]:
+    """The options by the labels that the file gives them."""
+    if not (options := _own_options(record)):
+        return _options_in_question(record)
     if not 2 <= len(options) <= len(LETTERS):
         raise record.error(f"a question needs 2 to {len(LETTERS)} options, and this one has {len(options)}")
     if empty := [label for label, option in options.items() if not option]:
@@ -94,6 +117,8 @@ def _listed_options(record: Record) -> dict[str, str]:
     value: Any = record.fields["choices"]
     if isinstance(value, str):
         value = _parse_cell(record, value.strip())
+    if isinstance(value, list) and all(isinstance(option, dict) and "text" in option for option in value):
+        value = {key: [option.get(key) for option in value] for key in ("label", "text")}
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # as in ARC and CommonsenseQA
         labels, value = value.get("label"), value["text"]
         if isinstance(labels, list) and len(set(map(str, labels))) == len(value) == len(labels):
@@ -116,7 +141,8 @@ def _parse_cell(record: Record, cell: str) -> Any:
     except ValueError:
         pass
     try:
-        return ast.literal_eval(cell)
+        # pandas saves an array without commas, and Python would join its strings.
+        return ast.literal_eval(re.sub(rf"({_STRING})(\s+(?=['\"]))?", lambda s: s[1] + "," * bool(s[2]), cell))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise record.error(f"the choices {brief(cell)} are not a list") from None
 
@@ -127,7 +153,7 @@ def _readings(record: Record, options: dict[str, str]) -> dict[str, int]:
     labels, texts = list(options), list(options.values())
     readings = {}
     label = written.strip("().: ").upper().removeprefix("OPTION ")
-    if (found := re.fullmatch(r"(?s)\(?([A-Z])[.):] *(\S.*)", written)) and options.get(found[1]) in ("", found[2]):
+    if (found := re.fullmatch(r"(?s)\(?([A-Z])[.):] *(\S.*)", written)) and options.get(found[1]) == found[2]:
         label = found[1]
     if label in labels or label in list(LETTERS[: len(labels)]):
         readings["label"] = labels.index(label) if label in labels else LETTERS.index(label)

@@ -17,13 +17,16 @@ from ..tables import Columns, Record, brief
 from .base import Paper, Question, Task, Verdict
 
 LARGEST = 100  # of a generated puzzle's numbers and target
+_ARITHMETIC = re.compile(r"[\d)]\s*[-+*/]")
 _SPELLINGS = {
+    r"\\\\(?![a-z])": ",",
     r"\\(?:boxed|text)\s*\{([^{}]*)\}": r"\1",
     r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}": r"((\1)/(\2))",
     r"\\times|\\cdot|[\u00d7\u00b7]|(?<=[\d )])x(?=[\d (])": "*",
     r"\\div|\u00f7": "/",
     r"[\u2212\u2013]": "-",
-    r"\\left|\\right|\\[()\[\],; ]|[$`]|```\w*|^\s*\*\*|\*\*\W*$": "",
+    r"\\left|\\right|\\[()\[\],; ]|[$`]|```\w*|^\s*\*\*|\*\*(?=\W*$| ?=)": "",
+    r"(?m)^ *\d[.)] (?=[\d(])": "",  # the number of a list's item
     r"\b(?:and|then)\b": ",",
     r"[\[{]": "(",
     r"[\]}]": ")",
@@ -92,13 +95,15 @@ class Countdown(Task):
         if self.as_paper:
             return _stated(text)
         marks = markup.marks(text, prefer_box=True)
-        formulas = [formula for mark in marks if (formula := _formula(_passage(text, mark)))]
-        if formulas or any(mark.kind == "box" for mark in marks):
-            # The first mark with arithmetic wins, since another may hold only the target.
-            return max(formulas, key=lambda formula: bool(re.search(r"[\d)][-+*/]", formula)), default=None)
-        if formula := _formula(text):
-            return formula
-        return next(filter(None, map(_formula, reversed(text.splitlines()))), None)
+        # The first mark with arithmetic wins, since another may hold only the target.
+        for mark in marks:
+            if (formula := _formula(_passage(text, mark))) and _ARITHMETIC.search(formula):
+                opens_working = mark.kind == "label" and not mark.final
+                return (opens_working and _closing_steps(mark.text, question)) or formula
+        if boxes := [mark for mark in marks if mark.kind == "box"]:
+            return _formula(boxes[0].text)
+        last = next(filter(None, map(_formula, [text, *reversed(text.splitlines())])), None)
+        return _closing_steps(text, question) or last
 
     def check(self, question: Question, text: str, answer: str | None) -> Verdict:
         if self.as_paper:
@@ -144,6 +149,15 @@ def _value(node: ast.expr, left: list[Fraction] | None) -> Fraction:
     return number
 
 
+def _closing_steps(text: str, question: Question) -> str | None:
+    """The last arithmetic of a worked solution, with the steps before it that it needs, if they solve the puzzle."""
+    numbers, target = question.details["numbers"], question.details["target"]
+    formulas = map(_formula, markup.sentences(text[-2000:]))
+    steps = [formula for formula in formulas if formula and _ARITHMETIC.search(formula)]
+    chains = (",".join(steps[-count:]) for count in range(1, min(len(numbers), len(steps) + 1)))
+    return next((chain for chain in chains if reaches(chain, numbers, target)), None)
+
+
 def _passage(text: str, mark: markup.Mark) -> str:
     """The part of the text that a mark points at."""
     if mark.kind == "box" and mark.text.isdigit():  # as in "3 * 5 + 7 = \boxed{22}"
@@ -162,7 +176,7 @@ def _formula(span: str) -> str | None:
     for pattern, plain in _SPELLINGS.items():
         span = re.sub(pattern, plain, span)
     runs = re.findall(r"[-(\d][-+*/()=,;.\d\s]*", span, re.ASCII)
-    run = next((run for run in reversed(runs) if re.search(r"[\d)]\s*[-+*/]", run)), span if runs == [span] else "")
+    run = next((run for run in reversed(runs) if _ARITHMETIC.search(run)), span if runs == [span] else "")
     # Spaces go only beside signs: "1 2" must not become 12.
     steps = [re.sub(r"\s*([-+*/()=])\s*", r"\1", step).strip(". \t\r") for step in re.split(r"[,;\n]", run)]
     formula = ",".join(filter(None, steps))

@@ -6,7 +6,7 @@ import importlib.metadata
 import re
 
 from .. import extras
-from ..graders import GraderError, markup
+from ..graders import GraderError, answers, arithmetic, markup
 from ..graders.symbolic import MathWorker
 from ..tables import Columns, Record
 from .base import Grading, Hub, Paper, Question, Task, Verdict
@@ -18,6 +18,7 @@ _UNITS = (
 )
 _TEXTS = ("s", ".", "\ns", "}^2", "}^3", "\n", "")
 _MARKS = r'\mathrm{th} ^\circ ^{\circ} \; ,\! {,} " \dots'
+_UNIT = re.compile(r"\\?%$|(?<=\d) (?!sqrt|\w+illion)[a-z]{4,20}$")
 
 
 class Math500(Task):
@@ -60,7 +61,8 @@ class Math500(Task):
             is_answer = mark.final or mark.is_explicit
             rest = mark.text.partition(passage)[2]
             # "Answer:" may only open the solution, as in "Answer: 4 - 1 = 3. So we get 2."
-            if not is_answer and re.search(r"\d", rest) and re.search(r"\d *=|^[A-Za-z]{2}\w*,? ", passage):
+            is_step = re.search(r"\d *=|^[A-Za-z]{2}\w*,? ", passage) or answers.opens_working(mark)
+            if not is_answer and is_step and re.search(r"\d", rest):
                 return self.worker.call("formula", text[mark.start :])
             if formula := _lone_formula(passage) or (is_answer and self.worker.call("formula", passage)):
                 return formula
@@ -91,10 +93,15 @@ class Math500(Task):
     def _equal(self, gold: str, answer: str) -> bool:
         if gold == answer:
             return True
+        # math-verify takes a tiny number for 0, and the e of 1e-5 for Euler's.
+        if re.search(r"10\^\{-|\de[-+]?\d+$", f"{gold} {answer}") and "\\frac" not in gold:
+            values = [arithmetic.calculate(arithmetic.plain_math(each)) for each in (gold, answer)]
+            if None not in values:
+                return values[0] == values[1]
         # math-verify drops a number's base.
         bases = {found[1] for each in (gold, answer) if (found := re.fullmatch(r"\d+_\{?(\d+)\}?", each))}
-        # Whether 10\% equals 10 depends on the ANTLR release, so the sign is settled here.
-        pairs = dict.fromkeys([(gold, answer), (gold.removesuffix("\\%"), answer.removesuffix("\\%"))])
+        # Whether 10\% equals 10 depends on the ANTLR release, so units are settled here.
+        pairs = dict.fromkeys([(gold, answer), (_UNIT.sub("", gold), _UNIT.sub("", answer))])
         places = _decimal_places(gold, answer)
         return len(bases) < 2 and any(self.worker.call("verify", *map(_boxed, pair), places) for pair in pairs)
 
@@ -112,7 +119,7 @@ def _decimal_places(gold: str, answer: str) -> int:
 def _lone_formula(text: str) -> str | None:
     """A text that is one formula or one word, without delimiters. math-verify would read a bare 3\\sqrt{13} as 3."""
     text = text.strip().removesuffix(".").strip("* ")
-    if delimited := re.fullmatch(r"(?s)(?:\$\$?|\\[(\[])(.*?)(?:\$\$?|\\[)\]])(?: [a-z ]+)?", text):
+    if delimited := re.fullmatch(r"(?s)(?:\$\$?|\\[(\[])(.*?)(?:\$\$?|\\[)\]])(?: (?!or )[a-z][^$\\=]*)?", text):
         text = delimited[1].strip()
     bare = re.sub(r"\\text\{[^{}]*\}|\\\\|\\\w+", "", text)
     return None if re.search(r"\n|(?<!\\)[$]|\\[(\[]|[A-Za-z]{2}:? | [A-Za-z]{3}", bare) else text or None

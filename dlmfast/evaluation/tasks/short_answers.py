@@ -43,9 +43,9 @@ class Gsm8k(Task):
         return _as_string(runs[-1]) if runs else None
 
     def check(self, question: Question, text: str, answer: str | None) -> Verdict:
-        correct = answer == question.gold
         if not self.as_paper:
-            return Verdict(answer, correct)
+            return Verdict(answer, answers.equals(text, answer, question.gold))
+        correct = answer == question.gold
         strict = re.search(r"#### (-?[\d.,]+)", text, re.ASCII)
         matches = strict is not None and _as_string(strict[1]) == question.gold
         return Verdict(answer, correct, {"flexible-extract": correct, "strict-match": matches})
@@ -67,7 +67,7 @@ class Qa(Task):
 
     def extract(self, question: Question, text: str) -> str | None:
         if question.details["numeric"]:
-            return answers.final_number(text) or answers.final_number(arithmetic.words_as_digits(text))
+            return answers.final_number(text)
         return words.normalize(words.stated_answer(text)) or None
 
     def check(self, question: Question, text: str, answer: str | None) -> Verdict:
@@ -75,13 +75,8 @@ class Qa(Task):
         if not question.details["numeric"]:
             exact = words.normalize(gold) in (answer, words.normalize(text))
             return Verdict(answer, exact or words.asserts(words.stated_answer(text, whole_reply=True), gold))
-        if (
-            answer != gold
-            and answers.marked_number(text) is None
-            and answers.opening_number(text, question.text) == gold
-        ):
-            answer = gold
-        return Verdict(answer, answer == gold)
+        answer = answers.chatty_number(text, question.text, gold)
+        return Verdict(answer, answers.equals(text, answer, gold))
 
 
 def _gold(record: Record, as_text: bool = False) -> str:
@@ -96,7 +91,7 @@ def _gold(record: Record, as_text: bool = False) -> str:
                 "write a decimal point, no separator, and no zero after the last decimal"
             )
         if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", written):
-            warnings.warn((f"{record.where}: the point in {written} is read as a decimal point"), stacklevel=2)
+            warnings.warn(f"{record.where}: the point in {written} is read as a decimal point", stacklevel=2)
     if re.fullmatch(r"-?\d[.,]\d+E\+(1[1-9]|[2-9]\d|\d{3})", written):
         raise record.error(f"a spreadsheet has rounded the answer to {written}; format the column as text")
     return written

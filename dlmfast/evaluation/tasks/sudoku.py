@@ -65,16 +65,14 @@ class Sudoku(Task):
     def extract(self, question: Question, text: str) -> str | None:
         if self.as_paper:
             return text.strip().replace("\n", "") or None
-        spans = [(mark.text, mark.is_explicit) for mark in markup.marks(text)]
-        for span, is_explicit in [*spans, (text, True)]:
-            if found := list(_written_grids(span)):
-                # A grid with blanks is only the puzzle, repeated.
-                return ([grid for grid in found if "0" not in grid] or found)[-1]
-            if re.fullmatch(r"[0-9]{16}", digits := "".join(span.split())):
-                return digits
-            if is_explicit and re.search(r"\d{4}", span):  # the marked answer is a malformed grid
-                break
-        return None
+        for mark in markup.marks(text):
+            if grid := _last_grid(mark.text):
+                return grid
+            if mark.is_explicit and re.search(r"\d{4}", mark.text):
+                # The marked grid is malformed, unless it repeats an earlier one and was cut off.
+                grid = _last_grid(text[: mark.start]) if mark.cut_off else None
+                return grid if grid and grid.startswith(re.sub(r"\D", "", mark.text)) else None
+        return _last_grid(text)
 
     def check(self, question: Question, text: str, answer: str | None) -> Verdict:
         if self.as_paper:
@@ -114,14 +112,25 @@ def _cells(record: Record, name: str) -> str:
     return cells
 
 
+def _last_grid(text: str) -> str | None:
+    if found := list(_written_grids(text)):
+        # A grid with blanks is only the puzzle, repeated.
+        return ([grid for grid in found if "0" not in grid] or found)[-1]
+    return digits if re.fullmatch(r"[0-9]{16}", digits := "".join(text.split())) else None
+
+
 def _written_grids(text: str) -> Iterator[str]:
     """Each grid in a text: 16 digits on one line, or four lines of four, with any punctuation between them."""
     rows: list[str] = []
-    for line in [*re.sub(r"\\begin\{\w+\}(?:\{[^}]*\})?|\\end\{\w+\}|\\hline", "", text).splitlines(), "end"]:
+    text = re.sub(r"\\begin\{\w+\}(?:\{[^}]*\})?|\\end\{\w+\}|\\hline|(?m:^[1-4][.)] )", "", text)
+    # Words may stand before the first row, and after the last.
+    text = re.sub(r"(?<=[a-z] )(?=\d{4}\r?\n\d{4})", "\n", text)
+    text = re.sub(r"(\d{4}\r?\n\d{4})(?= [a-z]| ?<)", r"\1\n", text)
+    for line in [*text.splitlines(), "end"]:
         cells = re.sub(r"[\W_]", "", line.rpartition(":")[2])
         if re.fullmatch(r"[0-9]{4}", cells):
             rows.append(cells)
-        elif re.search(r"[^\W_]", line):  # a blank line or a table's rule does not end a grid
+        elif re.search(r"[^\W_]", line) or len(rows) == 4:  # a blank line or a table's rule may stand inside a grid
             if len(rows) % 4 == 0:
                 yield from ("".join(rows[start : start + 4]) for start in range(0, len(rows), 4))
             rows = []
