@@ -89,16 +89,18 @@ def test_normalised(keep, tiny, tokenizer, normaliser):
     report(keep, "Penn Treebank", {"byte": own_seconds(token_bytes(tokenizer), text, path).mean()})
 
 
-@pytest.mark.parametrize(("normalised", "beam"), [(False, BEAM), (True, BEAM)])
-def test_gpt2(request, keep, tiny, tokenizer, device, normalised, beam):
+@pytest.mark.parametrize("normalised", [False, True])
+def test_gpt2(request, keep, tiny, tokenizer, device, normalised):
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT2).to(device).eval()
-    text = PARAGRAPH[: 11 if tiny else None]
+    # The normaliser needs more calls of the model, so it gets only the first sentence. The full stop is left out,
+    # because setting it apart would also say that the text ends there.
+    text = PARAGRAPH[:11] if tiny else PARAGRAPH.partition(".")[0] if normalised else PARAGRAPH
     ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(text)]], device=device)
     with torch.no_grad():
         canonical = float(model(ids, labels=ids).loss) * (ids.shape[1] - 1)
 
     path, apply = request.getfixturevalue("normaliser") if normalised else (None, str)
-    lm, output = dlmfast.TransducedLM(model, tokenizer, path, beam), apply(text).encode()
+    lm, output = dlmfast.TransducedLM(model, tokenizer, path, BEAM), apply(text).encode()
     # The model's share includes gathering its keys and values, and bringing its logits to the host.
     next_token, calls = lm._search.model, []
     function = next_token.function
@@ -120,4 +122,4 @@ def test_gpt2(request, keep, tiny, tokenizer, device, normalised, beam):
         "calls": len(calls) / len(output),
         "contexts": contexts / len(output),
     }
-    report(keep, f"GPT-2, {'Penn Treebank' if normalised else 'bytes'}, beam {beam}", values)
+    report(keep, f"GPT-2, {'Penn Treebank' if normalised else 'bytes'}", values)

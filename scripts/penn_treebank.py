@@ -8,8 +8,11 @@
 Words are separated by one space. As in the Treebank, a full stop is a word of its own only at the end of the text.
 """
 
+from __future__ import annotations
+
 import argparse
 import string
+from collections.abc import Iterable
 from pathlib import Path
 
 import pynini
@@ -24,23 +27,23 @@ BRACKETS = {"(": "-LRB-", ")": "-RRB-", "[": "-LSB-", "]": "-RSB-", "{": "-LCB-"
 PLAIN = {'"': "\u201c\u201d", "'": "\u2018\u2019", "--": "\u2013\u2014", "...": "\u2026"}
 
 
-def any_of(strings):
+def any_of(strings: Iterable[str]) -> pynini.Fst:
     return pynini.union(*map(pynini.escape, strings))
 
 
-def in_any_case(words):
+def in_any_case(words: list[str]) -> list[str]:
     return sorted({form for word in words for form in (word, word.capitalize(), word.upper())})
 
 
-def rewrite(change, left="", right=""):
+def rewrite(change: pynini.Fst, left: pynini.FstLike = "", right: pynini.FstLike = "") -> pynini.Fst:
     return pynini.cdrewrite(change, left, right, TEXT).optimize()
 
 
-def set_apart(words):
+def set_apart(words: pynini.Fst) -> pynini.Fst:
     return pynutil.insert(" ") + words + pynutil.insert(" ")
 
 
-def build():
+def build() -> pynini.Fst:
     word_start, word_end = pynini.union("[BOS]", " "), pynini.union("[EOS]", " ")
     not_digit = pynini.difference(byte.BYTE, any_of(string.digits).optimize())
     clitics = any_of(in_any_case(CLITICS))

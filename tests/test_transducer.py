@@ -3,6 +3,8 @@
 import gzip
 import math
 import random
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,6 +155,22 @@ def test_lost_and_impossible_prefixes_are_told_apart(build):
             with pytest.raises(ValueError, match=f"{prefix!r} is impossible"):
                 each.logp_next(prefix + b"a")
     assert narrow.logp(b"aab") > -math.inf
+
+
+def test_an_impossible_prefix_is_found_among_deleted_input(build):
+    model = build(random_model(longest=30), TRANSDUCERS["deletes"], 1)
+    assert model.logp(b"aacab") == -math.inf < model.logp(b"aaca")
+
+
+def test_the_example_normaliser(tmp_path):
+    pytest.importorskip("pynini")
+    script = runpy.run_path(str(Path(__file__).parent.parent / "scripts/penn_treebank.py"))
+    (tmp_path / "ptb.txt").write_text(script["build"]().print())
+    tokens = [b'"I', b" can", b"'t", b',"', b" she\n said", b".", None]
+    with np.errstate(divide="ignore"):
+        in_order = np.log(np.eye(len(tokens)))
+    model = dlmfast.TransducedLM(lambda ids: in_order[list(map(len, ids))], tokens, tmp_path / "ptb.txt", eos_id=6)
+    assert model.logp_next(b"`` I ca n't , '' she said .")[256] == 0
 
 
 def test_tokens_without_bytes_are_never_drawn(build):

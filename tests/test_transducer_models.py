@@ -1,6 +1,8 @@
 """`TransducedLM` on transformers and diffusion models equals itself on a plain function of the same model."""
 
 import contextlib
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -134,3 +136,15 @@ def test_a_masked_lm():
     function = one_at_a_time(lambda context: model(torch.tensor([[7, *context, 8, 8]])).logits[0, -2])
     plain = dlmfast.TransducedLM(function, TOKENS, beam=3, eos_id=EOS)
     assert_same(dlmfast.TransducedLM(model, TOKENS, beam=3, block_length=2), plain, QUERIES)
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    """transformers looks for a folder of the model's name first, and finds a tiny stand-in."""
+    monkeypatch.chdir(tmp_path)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(CHECKPOINTS / "llada-tiny")
+    config = transformers.GPT2Config(**SIZES | {"vocab_size": len(tokenizer)}, bos_token_id=0)
+    for each in (tokenizer, transformers.GPT2LMHeadModel(config)):
+        each.save_pretrained("openai-community/gpt2")
+    text, namespace = (Path(__file__).parent.parent / "docs/transducers.md").read_text("utf-8"), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), namespace)
+    assert namespace["lowered"].logp(b"the") > namespace["lm"].logp(b"the") > namespace["lowered"].logp(b"The")

@@ -27,7 +27,8 @@ class Hypotheses:
 
     @classmethod
     def start(cls, root: Node, output: str, subset: Subset) -> Hypotheses:
-        return cls(np.ones(1), objects([()]), objects([root]), np.ones(1, bool), *_path_columns([(output, subset)]))
+        paths = _path_columns(objects([output]), objects([subset]))
+        return cls(np.ones(1), objects([()]), objects([root]), np.ones(1, bool), *paths)
 
     @classmethod
     def join(cls, parts: list[Hypotheses]) -> Hypotheses:
@@ -40,9 +41,9 @@ class Hypotheses:
         index = np.flatnonzero(mask)
         return Hypotheses(*(column[index] for column in vars(self).values()))
 
-    def with_paths(self, paths: list[tuple[str, Subset]]) -> Hypotheses:
+    def with_paths(self, outputs: np.ndarray, subsets: np.ndarray) -> Hypotheses:
         """The same hypotheses, each with another output and subset."""
-        return Hypotheses(self.weight, self.context, self.node, self.between, *_path_columns(paths))
+        return Hypotheses(self.weight, self.context, self.node, self.between, *_path_columns(outputs, subsets))
 
     @property
     def settled(self) -> np.ndarray:
@@ -79,10 +80,6 @@ def objects(values: Iterable[Any]) -> np.ndarray:
     return np.fromiter(values, object)
 
 
-def _path_columns(paths: list[tuple[str, Subset]]) -> tuple[np.ndarray, ...]:
-    return (
-        objects(output for output, _ in paths),
-        np.array([ord(output[0]) if output else -1 for output, _ in paths], int),
-        objects(subset for _, subset in paths),
-        np.array([subset.universal for _, subset in paths], bool),
-    )
+def _path_columns(outputs: np.ndarray, subsets: np.ndarray) -> tuple[np.ndarray, ...]:
+    symbols = np.array([ord(output[0]) if output else -1 for output in outputs], int)
+    return outputs, symbols, subsets, np.array([subset.universal for subset in subsets], bool)

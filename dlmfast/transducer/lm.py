@@ -115,18 +115,18 @@ class TransducedLM:
             expansion = self._expand(prefix)
             if expansion.logp_next[byte] == -math.inf:
                 break
-            hypotheses, pruned = self._search.advance(expansion.hypotheses, byte)
+            hypotheses, pruned = self._search.advance(expansion.hypotheses, prefix.pruned, byte)
             if not hypotheses:
-                return prefix._replace(pruned=prefix.pruned or pruned)
+                return prefix._replace(pruned=pruned)
             logp = prefix.logp + float(expansion.logp_next[byte])
-            prefix = Prefix(prefix.text + bytes([byte]), logp, hypotheses, prefix.pruned or pruned)
+            prefix = Prefix(prefix.text + bytes([byte]), logp, hypotheses, pruned)
             self._prefixes.add(prefix.text, prefix, _size(prefix.text, hypotheses))
             self._longest = max(self._longest, len(prefix.text))
         return prefix
 
     def _expand(self, prefix: Prefix) -> Expansion:
         if (expansion := self._expansions.get(prefix.text)) is None:
-            masses, hypotheses = self._search.next_masses(prefix.hypotheses)
+            masses, hypotheses = self._search.next_masses(prefix.hypotheses, prefix.pruned)
             with np.errstate(divide="ignore"):
                 expansion = Expansion(np.log(masses / (masses.sum() or 1)), hypotheses)
             self._expansions.add(prefix.text, expansion, _size(prefix.text, hypotheses))

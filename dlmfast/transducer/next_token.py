@@ -55,10 +55,10 @@ class NextToken:
         return array
 
     def _probabilities(self, scores: np.ndarray, context: Context) -> np.ndarray:
-        row = scores.take(self.ids).astype(np.float64, copy=False)
+        row = scores.take(self.ids)
         largest = row.max()
         if not np.isfinite(largest):
             fault = "are -inf for every token that has bytes or ends the text" if largest < 0 else "hold NaN or +inf"
             raise ValueError(f"the model's log-probabilities after {len(context)} tokens {fault}")
-        row -= largest
+        row = np.subtract(row, largest, dtype=np.float64)
         return np.exp(row, out=row)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,21 +17,18 @@ from .trie import Trie
 # A sum over ever longer inputs has converged when what is left is this share of each symbol that it could add to.
 # A symbol that has not been found counts as `_RAREST` of the whole.
 _NEGLIGIBLE, _RAREST = 1e-12, 1e-18
-# A search no deeper and no larger than this neglects nothing.
+# An exact search no deeper and no larger than this neglects nothing.
 _SMALL_DEPTH, _SMALL_SIZE = 16, 1000
-# At the limit of work, an exact search may leave this share of the mass unsettled. More is an error.
-_EXACT_TOLERANCE = 1e-9
-# Once the beam has left a hypothesis out, lighter ones are expanded only if they hold this share of the mass.
-_BEAM_TOLERANCE = 1e-2
+# At its limit, a search may leave this share of the mass unsettled. More is an error.
+_EXACT_TOLERANCE, _BEAM_TOLERANCE = 1e-9, 1e-2
+# Once the beam has left something out, the result is inexact anyway, and light hypotheses are not worth expanding.
+# One that only looks ahead for a rejection must then hold this share of the mass, over `beam`. One whose next symbol
+# is undecided must hold the square of that.
+_LEAST_SHARE = 0.1
 # Under a beam, a hypothesis whose output is this far ahead counts as accepted.
 _FARTHEST_AHEAD = 32
 # A result warns if the beam has left more than this share of the mass without a next symbol.
 _MOST_UNDECIDED = 0.25
-
-
-class Advanced(NamedTuple):
-    hypotheses: Hypotheses
-    pruned: bool  # whether the beam dropped any
 
 
 class Search:
@@ -42,9 +38,12 @@ class Search:
     def start(self) -> Hypotheses:
         return Hypotheses.start(self.trie.root, *self.transducer.start)
 
-    def next_masses(self, hypotheses: Hypotheses) -> tuple[np.ndarray, Hypotheses]:
-        """The mass of each next symbol, and the expanded hypotheses that it comes from."""
-        hypotheses = self._refine(hypotheses, None)
+    def next_masses(self, hypotheses: Hypotheses, pruned: bool) -> tuple[np.ndarray, Hypotheses]:
+        """The mass of each next symbol, and the expanded hypotheses that it comes from.
+
+        `pruned` tells whether the beam has dropped any hypothesis before.
+        """
+        hypotheses = self._refine(hypotheses, pruned)
         masses = self._found(hypotheses)
         if self.beam is None:
             return masses, hypotheses
@@ -63,34 +62,31 @@ class Search:
             )
         return masses, hypotheses
 
-    def advance(self, hypotheses: Hypotheses, symbol: int) -> Advanced:
-        """Of the hypotheses that `next_masses` gave, those that write `symbol` next, with that symbol taken off."""
+    def advance(self, hypotheses: Hypotheses, pruned: bool, symbol: int) -> tuple[Hypotheses, bool]:
+        """Of the hypotheses that `next_masses` gave, those that write `symbol` next; and the new `pruned`."""
         able = hypotheses[hypotheses.can_write(symbol)]
         if self.beam is not None and able.waiting.any():
             # What was too light to expand for all symbols may be the best that this one has.
-            able = self._refine(able, symbol)
-        paths = [
-            (output[1:], subset) if output else self.transducer.after(subset, symbol)
-            for output, subset in zip(able.output, able.subset, strict=True)
-        ]
-        written = np.array([each is not None for each in paths], bool)
-        kept = able[written].with_paths([each for each in paths if each is not None])
+            able = self._refine(able, pruned, symbol)
+        kept = self._take_off(able, symbol)
         kept.weight = kept.weight / kept.weight.sum()
         if self.beam is None:
-            return Advanced(kept, False)
+            return kept, False
         # A hypothesis whose output runs ahead costs nothing to keep, so the beam applies to the others. Each subset
         # has a beam of its own, since a light hypothesis may be the only one that can write some symbol.
         waiting = kept.waiting
         in_beam = ~waiting
         for subset in set(kept.subset[waiting]):
             in_beam |= kept.heaviest(waiting & (kept.subset == subset), self.beam)
-        return Advanced(kept[in_beam], bool(able.waiting.any() or not in_beam.all()))
+        return kept[in_beam], bool(pruned or able.waiting.any() or not in_beam.all())
 
     def can_begin_with(self, output: str) -> bool:
         """Whether the output of any token sequence begins so, whatever the model says."""
         common, subset = self.transducer.start
         pending = [(self.trie.root, state, 0, common + held) for state, held in subset.paths]
         seen = set()
+        # If every byte is a token, the longer tokens spell nothing new.
+        single_bytes_suffice = self.trie.labels == {ord(each) for each in self.trie.spellings if len(each) == 1}
         while pending:
             node, state, position, written = pending.pop()
             if not written.startswith(output[position : position + len(written)]):
@@ -102,33 +98,44 @@ class Search:
                 seen.add(key)
                 steps, children = self.transducer.steps(state), self.trie.children(node)
                 for label, child in zip(children.labels.tolist(), children.nodes, strict=True):
-                    pending += [(child, target, position, text) for target, text in steps.get(label, ())]
+                    if child.depth == 0 or not single_bytes_suffice:
+                        pending += [(child, target, position, text) for target, text in steps.get(label, ())]
         return False
 
-    def _refine(self, frontier: Hypotheses, symbol: int | None) -> Hypotheses:
+    def _take_off(self, hypotheses: Hypotheses, symbol: int) -> Hypotheses:
+        """Keeps the paths that have written `symbol` next, and removes it from their output."""
+        outputs, subsets = objects(output[1:] for output in hypotheses.output), hypotheses.subset.copy()
+        written = hypotheses.symbol >= 0
+        for index in np.flatnonzero(~written):
+            if after := self.transducer.after(subsets[index], symbol):
+                written[index], (outputs[index], subsets[index]) = True, after
+        return hypotheses.with_paths(outputs, subsets)[written]
+
+    def _refine(self, frontier: Hypotheses, pruned: bool, symbol: int | None = None) -> Hypotheses:
         """Expands until every hypothesis is settled, or too light to matter.
 
         With a `symbol`, it keeps only those that can write it next, and expands only until they have.
         """
-        done, found = [], np.zeros(SYMBOLS)
+        done: list[Hypotheses] = []
+        found = np.zeros(SYMBOLS)
         depth = expanded = 0
-        heaviest_left_out = 0.0
         while True:
             unsettled = ~frontier.settled if symbol is None else frontier.waiting
             known = found + self._found(frontier)
             chosen = unsettled.copy()
-            if depth > _SMALL_DEPTH or expanded > _SMALL_SIZE:
+            if self.beam is not None or depth > _SMALL_DEPTH or expanded > _SMALL_SIZE:
                 chosen[unsettled] = ~_negligible(frontier[unsettled], known)
             if self.beam is not None:
-                chosen &= frontier.weight > min(heaviest_left_out, _BEAM_TOLERANCE * known.sum())
                 chosen[chosen] = [len(output) < _FARTHEST_AHEAD for output in frontier.output[chosen]]
-                chosen = frontier.heaviest(chosen, self.beam)
+                in_beam = frontier.heaviest(chosen, self.beam)
+                pruned = pruned or bool((in_beam != chosen).any())
+                least = _LEAST_SHARE / self.beam if pruned else 0
+                chosen = in_beam & (frontier.weight > known.sum() * np.where(frontier.symbol < 0, least**2, least))
                 if depth == 0 and symbol is None:
                     # Those that only look ahead for a rejection must not crowd out those that need the next byte.
                     chosen |= frontier.heaviest(frontier.waiting, self.beam)
-                heaviest_left_out = frontier.weight[unsettled & ~chosen].max(initial=heaviest_left_out)
 
-            depth, expanded = depth + 1, expanded + np.count_nonzero(chosen)
+            depth, expanded = depth + 1, expanded + int(chosen.sum())
             if not chosen.any() or self._at_limit(depth, expanded, frontier.weight[chosen].sum(), known.sum()):
                 return Hypotheses.join([*done, frontier])
             done.append(frontier[~chosen])
@@ -171,7 +178,7 @@ class Search:
             np.concatenate, zip(*parts, strict=True)
         )
         parent = np.repeat(np.arange(len(parents)), [len(part[0]) for part in parts])
-        children = Hypotheses(
+        grown = Hypotheses(
             weight=parents.weight[parent] * share,
             context=objects(contexts)[parent],
             node=node,
@@ -181,7 +188,7 @@ class Search:
             subset=subset,
             universal=universal,
         )
-        return children[accepted & (children.weight > 0)]
+        return grown[accepted & (grown.weight > 0)]
 
 
 def _negligible(hypotheses: Hypotheses, found: np.ndarray) -> np.ndarray:

@@ -6,12 +6,12 @@ import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..utils.limits import MAX_TRANSDUCER_SUBSETS
-from .fst import END, FINAL, SYMBOLS, Transducer, common_prefix, first_symbols, trim_and_push
+from .fst import END, FINAL, SYMBOLS, Arc, Transducer, common_prefix, first_symbols, trim_and_push
 
 # The state that a path is in, and the output that it has written but not all other paths have.
 Path = tuple[int, str]
@@ -49,12 +49,14 @@ class Determinizer:
         transducer = trim_and_push(transducer, labels)
         self.name, self.labels = transducer.name, sorted(labels)
         self._first = first_symbols(transducer.arcs)
-        self._reading, self._not_reading = defaultdict(list), defaultdict(list)
+        self._reading: dict[int, list[Arc]] = defaultdict(list)
+        self._not_reading: dict[int, list[Arc]] = defaultdict(list)
         for arc in transducer.arcs:
             (self._not_reading if arc.label is None else self._reading)[arc.source].append(arc)
         self._is_universal = {frozenset[int](): False, frozenset([FINAL]): True}
 
         self.moves = functools.lru_cache(_CACHED_MOVES)(self._moves)
+        self.after = functools.lru_cache(_CACHED_SUBSETS)(self._after)
         self.steps = functools.cache(self._steps)
         self._closure = functools.cache(self._find_closure)
         self._targets = functools.cache(self._find_targets)
@@ -64,13 +66,13 @@ class Determinizer:
         )
         self._check_function()
 
-    def after(self, subset: Subset, symbol: int) -> tuple[str, Subset] | None:
+    def _after(self, subset: Subset, symbol: int) -> tuple[str, Subset] | None:
         """The paths that have written `symbol` next, without it: their common output and their subset."""
         paths = [(state, output[1:]) for state, output in subset.paths if output[:1] == chr(symbol)]
         return self._merge(paths) if paths else None
 
     def _moves(self, subset: Subset) -> Moves:
-        reached = defaultdict(list)
+        reached: dict[int, list[Path]] = defaultdict(list)
         for state, held in subset.paths:
             for label, ends in self.steps(state).items():
                 reached[label] += [(target, held + output) for target, output in ends]
@@ -84,7 +86,7 @@ class Determinizer:
 
     def _steps(self, state: int) -> dict[int, list[Path]]:
         """For each label, where reading it leads and what that writes."""
-        steps = defaultdict(list)
+        steps: dict[Any, list[Path]] = defaultdict(list)
         for arc in self._reading[state]:
             steps[arc.label] += [(target, arc.output + output) for target, output in self._closure(arc.target)]
         return dict(steps)
