@@ -1,4 +1,4 @@
-"""Matrix products with a layer's weight. dlmfast/backends/int8_reference.py is the reference for the int8 one."""
+"""The product with a layer's int8 weight. dlmfast/backends/int8_reference.py is its reference."""
 
 from typing import NamedTuple
 
@@ -10,14 +10,11 @@ from .common import launching
 from .layer import Quantized
 from .primitives import await_inputs, bound, dot, load, overlap_options, store
 
-PREFETCH = 1024
-OWN_TOKENS = 0
-
 
 class Tiling(NamedTuple):
     tokens: int
     outputs: int
-    depth_bytes: int  # of each row, in one turn of the loop
+    depth: int  # the inputs that one turn of the loop reads
     warps: int
     stages: int
 
@@ -60,7 +57,6 @@ def matmul_kernel(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     # Tokens vary fastest across programs, so that those that run together read the same weights.
@@ -69,68 +65,44 @@ def matmul_kernel(
     # Rows past the end repeat the last one, which keeps masks out of the loop.
     weight_rows = weight_ptr + tl.minimum(output, outputs - 1).to(tl.int64)[:, None] * depth
     x_rows = x_ptr + tl.minimum(token, tokens - 1).to(tl.int64)[None, :] * depth
-    if OVERLAP and PREFETCH > 0:
-        # While the kernel before this one still runs, the memory bus would stand idle.
-        LINE: tl.constexpr = 1024 // weight_ptr.dtype.element_ty.primitive_bitwidth
-        lines = weight_rows + tl.minimum(tl.arange(0, PREFETCH // 128) * LINE, depth - 1)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
     await_inputs(OVERLAP)
 
     result = multiply(weight_rows, x_rows, depth, DEPTH, EVEN)
-    if x_scales_ptr is not None:
-        result *= load(x_scales_ptr + token, token < tokens)[None, :]
-        result *= load(weight_scales_ptr + output, output < outputs)[:, None]
+    result *= load(x_scales_ptr + token, token < tokens)[None, :]
+    result *= load(weight_scales_ptr + output, output < outputs)[:, None]
     if bias_ptr is not None:
         result += load(bias_ptr + output, output < outputs)[:, None]
     at = token.to(tl.int64)[None, :] * outputs + output[:, None]
     store(out_ptr + at, result, (token < tokens)[None, :] & (output < outputs)[:, None])
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    if len(x) > OWN_TOKENS or weight.element_size() != 2:
-        return torch.nn.functional.linear(x, weight, bias)
-    return _matmul(x, None, weight, None, bias, x.dtype)
+def tiling_for(tokens: int, outputs: int) -> Tiling:
+    """Every choice fits the 99 KB of shared memory that an sm_89 card gives a program."""
+    if tokens > 128:  # bound by arithmetic, so the tiles are large
+        return Tiling(128, 128, 128, 8, 3)
+    # Bound by reading weights. A narrow layer gets narrow tiles, so that over 100 programs read it, and small tiles
+    # get more stages, so that enough bytes are in flight.
+    rows, columns = max(16, triton.next_power_of_2(tokens)), 64 if outputs > 8192 else 32
+    return Tiling(rows, columns, 256, 4, 5 if rows + columns <= 64 else 3)
 
 
 def int8_linear(x: Quantized, weight: Quantized, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-    return _matmul(*x, *weight, bias, dtype)
-
-
-def tiling_for(tokens: int, outputs: int, itemsize: int) -> Tiling:
-    if tokens > 128:
-        return Tiling(128, 128, 128, 8, 3)
-    return Tiling(max(16, triton.next_power_of_2(tokens)), 64 if outputs > 8192 else 32, 256, 4, 3)
-
-
-def _matmul(
-    x: torch.Tensor,
-    x_scales: torch.Tensor | None,
-    weight: torch.Tensor,
-    weight_scales: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    dtype: torch.dtype,
-) -> torch.Tensor:
     """All must be contiguous."""
-    tokens, (outputs, depth) = len(x), weight.shape
-    tiling = tiling_for(tokens, outputs, weight.element_size())
-    step = tiling.depth_bytes // weight.element_size()
-    out = x.new_empty((tokens, outputs), dtype=dtype)
+    tokens, (outputs, depth) = len(x[0]), weight[0].shape
+    tiling, out = tiling_for(tokens, outputs), x[0].new_empty((tokens, outputs), dtype=dtype)
     with launching(out.device):
         matmul_kernel[triton.cdiv(tokens, tiling.tokens), triton.cdiv(outputs, tiling.outputs)](
             out,
-            x,
-            x_scales,
-            weight,
-            weight_scales,
+            *x,
+            *weight,
             bias,
             tokens,
             outputs,
             depth,
             TOKENS=tiling.tokens,
             OUTPUTS=tiling.outputs,
-            DEPTH=step,
-            EVEN=depth % step == 0,
-            PREFETCH=PREFETCH if tokens <= 128 else 0,
+            DEPTH=tiling.depth,
+            EVEN=depth % tiling.depth == 0,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             **overlap_options(out.device),

@@ -67,6 +67,15 @@ def test_attention_fills_the_gpu_at_batch_1(monkeypatch, heads, kv_heads):
     assert math.prod(dict(launches.kernels)["attention_kernel"]) >= 128
 
 
+@pytest.mark.parametrize("tokens", [32, 64, 128])
+@pytest.mark.parametrize("outputs", [3584, 4096, 4608, 12288])
+def test_an_int8_product_of_a_cached_step_fills_the_gpu(monkeypatch, tokens, outputs):
+    x, weight = ((torch.empty(rows, 64, dtype=torch.int8), torch.empty(rows)) for rows in (tokens, outputs))
+    with Launches(monkeypatch) as launches:
+        layer_gpu.int8_linear(x, weight, None, torch.bfloat16)
+    assert math.prod(dict(launches.kernels)["matmul_kernel"]) >= 112
+
+
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("family", ["llada", "dream"])
 def test_a_layer_is_kernels_and_products_with_no_copy(monkeypatch, family, int8):

@@ -10,13 +10,14 @@ import torch
 from ..kernels import matmul
 from ..kernels.attention import Attention
 from ..kernels.layer import add_norm, quantize, swiglu
-from ..kernels.matmul import linear
 from ..kernels.rope import rope
 from .int8_reference import Quantized
 from .layer_check import check_int8_kernels
 from .selfcheck import Mismatch
 
 __all__ = ["Attention", "add_norm", "int8_linear", "linear", "quantize", "rope", "swiglu"]
+
+linear = torch.nn.functional.linear
 
 
 def int8_linear(x: Quantized, weight: Quantized, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
