@@ -86,20 +86,22 @@ def run(arguments: argparse.Namespace) -> int:
                 raise record.error(f"the index {brief(written)} is not the number of a data row, from 0")
             outputs.append((record, int(found[1]), record.optional("text")))
 
-        count = max(index for _, index, _ in outputs) + 1
-        with contextlib.closing(load_questions(task, arguments.data, arguments.seed, count)) as questions:
-            for record, index, _ in outputs:
-                if index >= len(questions):
+        rows = [index for _, index, _ in outputs]
+        with contextlib.closing(load_questions(task, arguments.data, arguments.seed, rows)) as questions:
+            # Only the puzzles that the outputs answer are generated, in the outputs' order.
+            places = range(len(rows)) if task.generates and arguments.data is None else rows
+            for (record, index, _), place in zip(outputs, places, strict=True):
+                if place >= len(questions):
                     raise record.error(f"the index {index} is past the {len(questions)} rows of {questions.source}")
-                if record.optional("question").split() not in ([], questions[index].text.split()):
+                if record.optional("question").split() not in ([], questions[place].text.split()):
                     raise record.error(
                         f"this question is not the one at index {index} of the data ({questions.source})"
                     )
 
             correct = errors = 0
             stops = task.paper.stops if task.paper and task.as_paper else ()
-            for _, index, text in outputs:
-                verdict = task.judge(questions[index], before_stop(text, stops))
+            for (_, index, text), place in zip(outputs, places, strict=True):
+                verdict = task.judge(questions[place], before_stop(text, stops))
                 line: dict[str, Any] = {"index": index, "answer": verdict.answer, "correct": verdict.correct}
                 line |= {name: value for name in ("scores", "error") if (value := getattr(verdict, name))}
                 print(json.dumps(line), flush=True)

@@ -10,6 +10,7 @@ import importlib.util
 import sys
 import sysconfig
 import types
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -18,6 +19,8 @@ from typing import Any
 import xxhash
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+# By module: its spec, which a reload replaces, and its source when it was first digested.
+_FIRST_SEEN: dict[str, tuple[ModuleSpec, str]] = {}
 
 
 def digest(chunks: Iterable[Any]) -> str:
@@ -63,7 +66,13 @@ class Content:
             tree = ast.parse(Path(str(spec.origin)).read_bytes())
         except SyntaxError as error:
             raise ValueError(f"{spec.origin}, line {error.lineno}: {error.msg}") from None
-        yield ast.unparse(tree)
+        yield (source := ast.unparse(tree))
+        # Python keeps running a module as it was imported, so that result must not pass for one of the edited file.
+        if _FIRST_SEEN.get(spec.name, (None,))[0] is not spec:
+            _FIRST_SEEN[spec.name] = spec, source
+        elif (imported := _FIRST_SEEN[spec.name][1]) != source:
+            warnings.warn(f"{spec.origin} changed after it was imported, so its old code runs; reload it", stacklevel=2)
+            yield imported
         for name in _imports(tree):
             yield from self.sources(_users_module(name, spec.parent))
 

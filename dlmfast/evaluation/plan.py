@@ -33,7 +33,7 @@ class Plan:
         if source.is_bundled and task.name not in ("sudoku", "qa"):
             bundled.read_prompt("")  # raises at once, before the task's data is downloaded
         self.constraint = settings.constraint_source()
-        self.questions = load_questions(task, settings.data, settings.seed, settings.limit)
+        self.questions = load_questions(task, settings.data, settings.seed, range(settings.limit or 0))
         stack.callback(self.questions.close)
         self.prompter = Prompter(task, settings, self.questions)
         self.test_rows = self._test_rows()
@@ -61,7 +61,7 @@ class Plan:
     def _data_digest(self, count: int) -> str:
         """Of the first `count` questions, which a generator makes if this run has fewer."""
         if count > len(self.test_rows) and self.settings.data is None and self.task.generates:
-            with contextlib.closing(load_questions(self.task, None, self.settings.seed, count)) as more:
+            with contextlib.closing(load_questions(self.task, None, self.settings.seed, range(count))) as more:
                 return more.digest(range(count))[:16]
         return self.questions.digest(self.test_rows[:count])[:16]
 

@@ -81,7 +81,7 @@ class Prompter:
             source = task.hub.repository
             pool = list(read_questions(task, download(source, task.hub.shots, "--shots-file")))
         elif task.generates and not self.paper:
-            source, pool = "the generator", list(generate(task, f"shot {settings.seed}", self.count))
+            source, pool = "the generator", list(generate(task, f"shot {settings.seed}", range(self.count)))
         else:
             where = f" (the authors' are in {self.paper.source})" if self.paper and self.paper.source else ""
             raise ValueError(f"{task.name} with {self.count} shots needs --shots-file: solved rows of the task{where}")

@@ -8,7 +8,7 @@ import os
 import random
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..utils.limits import MAX_QUESTIONS
 from .tables import read_records
@@ -58,14 +58,17 @@ class QuestionSet:
         return self.file.readline()
 
 
-def load_questions(task: Task, data: str | os.PathLike[str] | None, seed: int, count: int | None) -> QuestionSet:
-    """`seed` and `count` are for the puzzles' generators."""
+def load_questions(task: Task, data: str | os.PathLike[str] | None, seed: int, rows: Sequence[int]) -> QuestionSet:
+    """`seed` and `rows` are for the puzzles' generators, which make just these rows, or else the usual number."""
     if data is not None:
         return QuestionSet(read_questions(task, data), str(data))
     if task.generates:
         if task.template and task.template.columns:
             raise ValueError(f"the template's {{{task.template.columns[0]}}} names a column, so it needs --data")
-        return QuestionSet(generate(task, f"question {seed}", count or GENERATED), f"generated with seed {seed}")
+        if task.grading.question_column or task.grading.answer_column:
+            raise ValueError("--question-column and --answer-column name columns of a file, so they need --data")
+        puzzles = generate(task, f"question {seed}", rows or range(GENERATED))
+        return QuestionSet(puzzles, f"generated with seed {seed}")
     if task.hub is None:
         raise ValueError(f"the task {task.name} needs --data: a file with a question and an answer in each row")
     path = download(task.hub.repository, task.hub.test, "--data")
@@ -76,9 +79,9 @@ def read_questions(task: Task, path: str | os.PathLike[str]) -> Iterator[Questio
     return task.read_all(read_records(path, task.columns))
 
 
-def generate(task: Task, stream: str, count: int) -> Iterator[Question]:
+def generate(task: Task, stream: str, rows: Iterable[int]) -> Iterator[Question]:
     """Each puzzle has a seed of its own, so a shorter set is the start of a longer one."""
-    return (task.generate(random.Random(f"{stream} {index}")) for index in range(count))
+    return (task.generate(random.Random(f"{stream} {index}")) for index in rows)
 
 
 def download(repository: str, filename: str, flag: str) -> str:

@@ -33,6 +33,10 @@ class Source:
         if self._given:
             if named := [name for name, value in vars(self.loading).items() if value != getattr(LoadConfig, name)]:
                 raise ValueError(f"this model is loaded already, so {' and '.join(named)} cannot be chosen")
+            if not hasattr(model[1], "get_vocab"):
+                raise ValueError(
+                    f"the second of (model, tokenizer) must be a tokenizer, not a {type(model[1]).__name__}"
+                )
             self.loaded = (model[0], model[1])
             self.location = str(getattr(model[1], "name_or_path", "") or type(model[0]).__name__)
         elif model is None or isinstance(model, str | os.PathLike):

@@ -235,7 +235,10 @@ def _header(lines: Iterator[str], name: str, columns: Columns) -> tuple[int, str
                 return number, delimiter, cells
             rank = len(columns.find(cells, where)), -number if line.strip() else -HEADER_LINES
             nearest = max(nearest, (rank, cells, where), key=lambda each: each[0])
-    raise columns.refuse(*nearest[1:])
+    refusal = columns.refuse(*nearest[1:])
+    if columns.required.keys().isdisjoint(columns.find(*nearest[1:])):
+        raise ValueError(f"{refusal}. If the file has no header, add a first line that names its columns")
+    raise refusal
 
 
 def _parquet(stream: Any, name: str, columns: Columns) -> Iterator[Record]:

@@ -17,6 +17,6 @@ def import_attribute(what: str, name: str) -> Any:
     importlib.invalidate_caches()
     try:
         module = importlib.import_module(module_name)
-    except Exception as error:  # the user's module may raise anything while it runs
+    except (Exception, SystemExit) as error:  # the user's module may raise anything, or parse a script's flags
         raise ValueError(f"{what} {name!r}: could not import {module_name}: {type(error).__name__}: {error}") from None
     return getattr(module, attribute, None)

@@ -1,5 +1,6 @@
 """A user's own file: `qa`, `choice`, the column flags, a template and a chosen grader."""
 
+import importlib
 import json
 import sys
 
@@ -8,7 +9,8 @@ import pytest
 from evaluation_support import LLADA, Parrot, cli, refusal, write_rows
 
 from dlmfast.evaluation import evaluate
-from dlmfast.evaluation.questions import read_questions
+from dlmfast.evaluation.content import of_code
+from dlmfast.evaluation.questions import generate, read_questions
 from dlmfast.evaluation.tables import Record
 from dlmfast.evaluation.tasks import TASKS
 from dlmfast.evaluation.tasks.base import Grading
@@ -189,6 +191,7 @@ def test_places_with_no_zero_among_them_get_a_warning(tmp_path):
         ("choice", [CAPITAL | {"choices": ["x"] * 27}], {}, "this one has 27"),
         ("choice", "question,A,B,C,answer\n?,x,,z,A\n", {}, "option B is empty"),
         ("choice", "question,answer\n?,A\n", {}, "has no options"),
+        ("choice", "What is 2+2?,3,4,5,6,B\n", {}, "If the file has no header"),
         ("qa", [CAPITAL], {"answer_column": "gold"}, "no column is named 'gold'"),
         ("qa", [CAPITAL], {"question_column": "q", "answer_column": "Q"}, "cannot hold both"),
         ("qa", [CAPITAL], {"question_column": 3}, "name of a column"),
@@ -258,6 +261,38 @@ def test_grade_takes_the_columns_and_a_users_grader(capsys, tmp_path, monkeypatc
     columns = "--question-column", "ask", "--answer-column", "want"
     result = cli(capsys, *command, *columns, "--grader", "own_grader.backwards")
     assert [json.loads(line)["correct"] for line in result.out.splitlines()] == [True, False]
+
+
+def test_a_graders_module_that_exits_is_refused(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "a_script.py").write_text("raise SystemExit(0)\n")
+    with pytest.raises(ValueError, match="could not import a_script: SystemExit"):
+        evaluate("sudoku", grader="a_script.grade")
+
+
+def test_an_edited_module_that_was_not_reloaded_gets_a_digest_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (path := tmp_path / "edited.py").write_text("def grade(text, gold):\n    return True\n")
+    module = importlib.import_module("edited")
+    digests = [of_code(module.grade)]
+    path.write_text("def grade(text, gold):\n    return False\n")
+    with pytest.warns(UserWarning, match="its old code runs"):
+        digests.append(of_code(module.grade))
+    assert len({*digests, of_code(importlib.reload(module).grade)}) == 3
+
+
+def test_grade_generates_only_the_puzzles_that_it_needs(capsys, tmp_path):
+    rows = [9_999_999, 2]
+    puzzles = generate(TASKS["sudoku"](Grading()), "question 0", rows)
+    outputs = [{"index": row, "text": puzzle.solution} for row, puzzle in zip(rows, puzzles, strict=True)]
+    command = "grade", "--task", "sudoku", "--outputs", write_rows(tmp_path / "outputs.jsonl", outputs)
+    assert "correct=2/2" in cli(capsys, *command).err
+    assert "need --data" in refusal(capsys, *command, "--answer-column", "key")
+
+
+def test_a_pair_in_the_wrong_order_is_refused():
+    with pytest.raises(ValueError, match="must be a tokenizer"):
+        evaluate("sudoku", Parrot(lambda prompt: "", 16).pair[::-1])
 
 
 def test_evaluate_takes_the_columns_a_template_with_shots_and_a_function(tmp_path):
