@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from support import CHECKPOINTS, loaded
@@ -110,6 +111,13 @@ def test_chat_in_a_terminal_shows_the_live_view_and_outlives_a_mistake():
     out = subprocess.check_output(command, stdin=terminal, stderr=terminal, env=env, timeout=120)
     shown = os.read(screen, 65536).decode(errors="replace")
     assert out.decode() == SOLVED + "\n\n" and "not answered: the bundled model" in shown and "confidence" in shown
+
+
+def test_ctrl_c_at_the_chat_prompt_drops_only_the_line(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", Mock(isatty=lambda: True))
+    monkeypatch.setattr("builtins.input", Mock(side_effect=[KeyboardInterrupt, PUZZLE, EOFError]))
+    assert main(["chat", "--device", "cpu"]) == 0
+    assert capsys.readouterr().out == SOLVED + "\n\n"
 
 
 def test_infill_keeps_the_text(run):

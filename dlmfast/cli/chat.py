@@ -53,7 +53,13 @@ def _typed_lines() -> Iterator[str]:
         importlib.import_module("readline")  # gives `input` line editing and history, except on Windows
     with contextlib.suppress(EOFError):
         while True:
-            yield input(">>> " if sys.stdout.isatty() else "")
+            try:
+                line = input(">>> " if sys.stdout.isatty() else "")
+            except KeyboardInterrupt:
+                # A Ctrl-C that just missed its answer must not cost the conversation and the loaded model.
+                print("\n/exit or Ctrl-D leaves.", file=sys.stderr)
+            else:
+                yield line
     print(file=sys.stderr)
 
 
