@@ -202,6 +202,7 @@ def test_update_weights_changes_the_next_answer_or_nothing(quantize):
         (lambda llm: llm.generate("a", stop=["x", ""]), "none of them empty"),
         (lambda llm: llm.generate("a", stop=["x"] * 1000), "stop is limited"),
         (lambda llm: llm.generate("a", temprature=1), "did you mean 'temperature'"),
+        (lambda llm: llm.generate("a", max_tokens=4), "is called gen_length"),
         (lambda llm: llm.generate(["a", "b"], seed=[1]), "one for each of the 2 prompts"),
         (lambda llm: llm.generate(["a", "b"], seed=-1), "seed must be"),
         (lambda llm: llm.generate("a", regex="a", choices=["a"]), "exactly one"),

@@ -213,10 +213,31 @@ def test_harmless_fields_are_accepted(tiny):
     fields = {"user": "ann", "store": True, "metadata": {"a": "b"}, "tools": [], "tool_choice": "none", "stop": []}
     fields |= {"frequency_penalty": 0.0, "logit_bias": {}, "top_logprobs": 0, "temperature": None, "top_k": -1}
     fields |= {"response_format": {"type": "text"}, "n": None, "top_p": 1, "audio": None}
+    fields |= {"best_of": 1, "priority": 0, "cache_prompt": True, "keep_alive": "5m"}
     assert chat(tiny, max_tokens=6, extra_body=fields).choices == chat(tiny, max_tokens=6).choices
     for logprobs in (False, 0):
         (choice,) = tiny.call(COMPLETIONS, {"prompt": "a", "max_tokens": 2, "logprobs": logprobs})[1]["choices"]
         assert (choice["logprobs"] is None) == (logprobs is False)
+    assert len(tiny.call(COMPLETIONS, {"prompt": "a", "max_tokens": 2, "n": 2, "best_of": 2})[1]["choices"]) == 2
+
+
+def test_a_completion_lists_each_chosen_token_among_its_top_logprobs(tiny):
+    logprobs = tiny.client.completions.create(model="tiny", prompt="a", max_tokens=3, logprobs=0).choices[0].logprobs
+    pairs = list(zip(logprobs.tokens, logprobs.token_logprobs, strict=True))
+    assert len(pairs) == 3 and logprobs.top_logprobs == [dict([pair]) for pair in pairs]
+
+
+def test_health_takes_head_and_models_a_trailing_slash(tiny):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", tiny.port, timeout=60)) as connection:
+        connection.request("HEAD", "/health")
+        assert connection.getresponse().status == 200
+    assert tiny.call("/v1/models/") == tiny.call("/v1/models")
+
+
+@pytest.mark.parametrize(("path", "param"), [(CHAT, "stop"), (CHAT, "messages"), (COMPLETIONS, "prompt")])
+def test_an_error_names_its_field(tiny, path, param):
+    status, response = tiny.call(path, ({"messages": HELLO} if path == CHAT else {}) | {param: 5})
+    assert (status, response["error"]["param"]) == (400, param)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +247,11 @@ def test_harmless_fields_are_accepted(tiny):
         (CHAT, {"tools": [{"type": "function"}]}, 400, "tools is not supported"),
         (CHAT, {"logprobs": True, "top_logprobs": 3}, 400, "top_logprobs is not supported"),
         (CHAT, {"polcy": "dico"}, 400, "did you mean 'policy'"),
+        (CHAT, {"gen_length": 4}, 400, "is called max_tokens"),
+        (CHAT, {"guided_regex": "a"}, 400, "is called regex"),
+        (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, 400, "response_format.schema"),
+        (CHAT, {"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, 400, "that type"),
+        (COMPLETIONS, {"n": 2, "best_of": 3}, 400, "best_of is not supported"),
         (CHAT, {"mask_id": 3}, 400, "unknown field 'mask_id'"),
         (CHAT, {"adapter": "folder"}, 400, "unknown field 'adapter'"),
         (CHAT, {"\ud800": 1}, 400, "unknown field"),
@@ -265,6 +291,7 @@ def test_harmless_fields_are_accepted(tiny):
         pytest.param(COMPLETIONS, b" " * (limits.MAX_BODY_BYTES + 1), 413, "over the limit", id="large"),
         pytest.param(COMPLETIONS, [b" " * limits.MAX_BODY_BYTES, b"{}"], 413, "over the limit", id="chunked"),
         ("/v1/embeddings", b"{}", 404, "Not Found"),
+        ("/chat/completions", b"{}", 404, "answers POST /v1/chat/completions"),
     ],
 )
 def test_a_bad_request_gets_an_error_in_openais_form(tiny, path, body, status, cause):

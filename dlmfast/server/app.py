@@ -19,6 +19,7 @@ from .errors import ApiError, json_response
 from .protocol import ChatBody, CompletionBody
 from .service import Service
 
+ENDPOINTS = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health and GET /metrics"
 # Load balancers and Prometheus read these without a key. Every other path needs it.
 OPEN_PATHS = ("/health", "/metrics")
 # How long the requests in progress may go on after Ctrl-C or SIGTERM.
@@ -41,6 +42,7 @@ def build_app(service: Service, api_key: str | None) -> ASGIApp:
         return await service.answer(CompletionBody, request)
 
     @app.get("/v1/models")
+    @app.get("/v1/models/")
     async def models() -> Response:
         return json_response({"object": "list", "data": [card]})
 
@@ -49,7 +51,7 @@ def build_app(service: Service, api_key: str | None) -> ASGIApp:
         service.check_model(name)
         return json_response(card)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         healthy = service.worker.accepting
         return json_response({"status": "ok" if healthy else "unavailable"}, 200 if healthy else 503)
@@ -59,9 +61,11 @@ def build_app(service: Service, api_key: str | None) -> ASGIApp:
         text = prometheus_client.generate_latest(service.worker.metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def error_response(_: Request, error: Exception) -> Response:
+    async def error_response(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            error = ApiError(error.status_code, error.detail)
+            # The usual cause is a base URL without /v1, or a client that defaults to another of OpenAI's endpoints.
+            asked = f"{request.method} {request.scope['path']}"
+            error = ApiError(error.status_code, f"{error.detail}: {asked}. This server answers {ENDPOINTS}")
         return (error if isinstance(error, ApiError) else ApiError(500, "internal error")).response()
 
     for kind in (ApiError, HTTPException, Exception):

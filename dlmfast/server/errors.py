@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi import Response
@@ -24,6 +26,15 @@ class ApiError(Exception):
     def response(self) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
         return json_response(self.body(), self.status, headers)
+
+
+@contextlib.contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Turns a ValueError into status 400 that names this field of the request."""
+    try:
+        yield
+    except ValueError as error:
+        raise ApiError(400, str(error), param) from None
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -12,11 +12,14 @@ from ..options import DecodeParams, options_of
 from ..utils.checks import unknown
 from ..utils.files import parse_json
 from ..utils.limits import MAX_SERVED_ANSWERS, MAX_SERVED_BLOCK_LENGTH, MAX_SERVED_LIST
-from .errors import ApiError
+from .errors import ApiError, blaming
 
 REMOTE_OPTIONS = {name: option for name, option in options_of(DecodeParams).items() if option.remote}
 
 IGNORED = {
+    "cache_prompt",
+    "cache_salt",
+    "keep_alive",
     "metadata",
     "parallel_tool_calls",
     "prediction",
@@ -33,7 +36,6 @@ IGNORED = {
 # Fields of OpenAI and vLLM that are not implemented, and the values at which they ask for nothing.
 NEUTRAL: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
-    "best_of": [1],
     "chat_template_kwargs": [{}],
     "continue_final_message": [False],
     "echo": [False],
@@ -48,6 +50,7 @@ NEUTRAL: dict[str, list[Any]] = {
     "min_tokens": [0],
     "modalities": [["text"]],
     "presence_penalty": [0],
+    "priority": [0],
     "reasoning_effort": ["none"],
     "repetition_penalty": [1],
     "skip_special_tokens": [True],
@@ -58,6 +61,15 @@ NEUTRAL: dict[str, list[Any]] = {
     "top_logprobs": [0],
     "use_beam_search": [False],
     "verbosity": ["medium"],
+}
+
+# What `decode`, transformers and vLLM call a field that has another name here.
+OTHER_NAMES = {
+    "gen_length": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "guided_choice": "choices",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
 }
 
 
@@ -74,6 +86,9 @@ class JsonSchema(_Strict):
 
 
 class ResponseFormat(_Strict):
+    # Some servers take a schema beside the type. Ignoring it would give an answer that does not match it.
+    model_config = pydantic.ConfigDict(extra="forbid")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -87,6 +102,7 @@ class Body(_Strict):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_SERVED_ANSWERS)
+    best_of: int | None = None
     stop: Any = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -116,9 +132,11 @@ class Body(_Strict):
         form = self.response_format
         if form.type == "json_object":
             asked.append(("json_schema", {"type": "object"}))
-        if form.type == "json_schema":
-            if form.json_schema is None:
-                raise ApiError(400, "response_format of type json_schema needs json_schema.schema", "response_format")
+        if form.type == "json_schema" and form.json_schema is None:
+            raise ApiError(400, "response_format of type json_schema needs json_schema.schema", "response_format")
+        if form.json_schema is not None:
+            if form.type != "json_schema":
+                raise ApiError(400, "a response_format with a json_schema must have that type", "response_format")
             asked.append(("json_schema", form.json_schema.definition))
         asked = [(name, value) for name, value in asked if value is not None]
         if len(asked) > 1:
@@ -171,6 +189,8 @@ def read_body(kind: type[SomeBody], data: bytes) -> SomeBody:
     for name, value in fields.items():
         if name in NEUTRAL and value not in NEUTRAL[name]:
             raise ApiError(400, f"{name} is not supported; leave it out", name, "unsupported_parameter")
+        if name in OTHER_NAMES:
+            raise ApiError(400, f"{name} is called {OTHER_NAMES[name]} here", name, "unknown_parameter")
         if name not in NEUTRAL and name not in REMOTE_OPTIONS and name not in kind.model_fields:
             message = str(unknown("field", name[:100], [*kind.model_fields, *REMOTE_OPTIONS]))
             raise ApiError(400, message, name[:100], "unknown_parameter")
@@ -182,6 +202,8 @@ def read_body(kind: type[SomeBody], data: bytes) -> SomeBody:
         name = ".".join(str(part) for part in first["loc"] if str(part).isidentifier())
         raise ApiError(400, f"{name}: {first['msg']}", name) from None
     body._options = {name: _read_option(name, value) for name, value in fields.items() if name in REMOTE_OPTIONS}
+    if body.best_of not in (None, 1, body.n):
+        raise ApiError(400, "best_of is not supported; leave it out", "best_of", "unsupported_parameter")
     if len(body.prompts) * body.n > MAX_SERVED_ANSWERS:
         raise ApiError(400, f"a request is limited to {MAX_SERVED_ANSWERS} answers: n times the prompts", "n")
     return body
@@ -192,7 +214,7 @@ def _read_option(name: str, value: Any) -> Any:
         value %= 2**64  # OpenAI's seeds are signed
     if name == "top_k" and value in (0, -1):
         value = None  # vLLM's two ways to turn it off
-    try:
+    with blaming(name):
         if isinstance(value, str | list) and len(value) > MAX_SERVED_LIST:
             raise ValueError(f"{name} is limited to a length of {MAX_SERVED_LIST:,}")
         value = REMOTE_OPTIONS[name].check(value)
@@ -203,6 +225,4 @@ def _read_option(name: str, value: Any) -> Any:
                 raise ValueError("policy must be a string, such as 'threshold:threshold=0.9'")
             # A request may name only a built-in policy. It must never cause an import.
             value = policies.resolve(value, imports=False)
-    except ValueError as error:
-        raise ApiError(400, str(error), name) from None
     return value

@@ -66,7 +66,9 @@ class Reply:
         logprobs = [max(logprob, LEAST_LOGPROB) for logprob in output.logprobs]
         if not self.body.is_chat:
             offsets = [0, *itertools.accumulate(map(len, tokens))][:-1]
-            return {"tokens": tokens, "token_logprobs": logprobs, "text_offset": offsets, "top_logprobs": None}
+            # OpenAI always lists the chosen token among the alternatives, so clients expect an entry for each.
+            chosen = [{token: logprob} for token, logprob in zip(tokens, logprobs, strict=True)]
+            return {"tokens": tokens, "token_logprobs": logprobs, "text_offset": offsets, "top_logprobs": chosen}
         content = [
             {"token": token, "logprob": logprob, "bytes": list(token.encode()), "top_logprobs": []}
             for token, logprob in zip(tokens, logprobs, strict=True)

@@ -16,7 +16,7 @@ from ..text.completion import Completion, CompletionOutput, sample_seed
 from ..text.prompts import Prompt, PromptEncoder, build_constraint, read_stops
 from ..text.text_engine import TextEngine
 from ..utils.limits import MAX_BODY_BYTES, MAX_CHARACTERS_PER_TOKEN
-from .errors import ApiError, json_response
+from .errors import ApiError, blaming, json_response
 from .protocol import Body, read_body
 from .responses import Reply, event
 from .worker import Job, Worker
@@ -125,9 +125,12 @@ class Service:
         return write(*arguments)
 
     def _prepare(self, body: Body) -> list[Completion]:
-        options, stops, completions = self.defaults | body.options, read_stops(body.stop), []
+        options, completions = self.defaults | body.options, []
+        with blaming("stop"):
+            stops = read_stops(body.stop)
         for i, given in enumerate(body.prompts):
-            prompt = self._encode(body, given)
+            with blaming("messages" if body.is_chat else "prompt"):
+                prompt = self._encode(body, given)
             gen_length = self._gen_length(prompt, body.options.get("gen_length"))
             for j in range(body.n):
                 own = {"gen_length": gen_length, "seed": sample_seed(options.get("seed"), i, j)}
@@ -148,7 +151,7 @@ class Service:
         if isinstance(prompt, str):
             return self._encoder.plain(prompt)
         if not isinstance(prompt, list) or not prompt or not all(type(token) is int for token in prompt):
-            raise ApiError(400, "prompt must be a string, a list of token ids, or a list of either", "prompt")
+            raise ValueError("prompt must be a string, a list of token ids, or a list of either")
         return Prompt(prompt)
 
     def _gen_length(self, prompt: Prompt, asked: int | None) -> int:

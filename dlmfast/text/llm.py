@@ -11,7 +11,7 @@ from typing import Any
 from ..engine.engine import Engine
 from ..loading.api import load
 from ..models.info import unwrap
-from ..options import DecodeParams, EngineConfig, LoadConfig, split
+from ..options import DecodeParams, EngineConfig, LoadConfig, UnknownOption, split
 from ..utils.checks import integer
 from ..utils.limits import MAX_SAMPLES
 from .completion import Completion, CompletionOutput, sample_seed
@@ -118,6 +118,9 @@ class LLM:
         keywords: dict[str, Any],
     ) -> tuple[TextEngine, list[Completion]]:
         n, stops = integer("n", n, least=1, most=MAX_SAMPLES), read_stops(stop)
+        for name in ("max_tokens", "max_new_tokens"):  # vLLM's name, and transformers'
+            if name in keywords:
+                raise UnknownOption(f"{name} is called gen_length here")
         options, config = split(keywords, DecodeParams, EngineConfig)
         seeds = _seeds(options.pop("seed", None), len(prompts), n)
         given = options.pop("constraint", None)
