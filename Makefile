@@ -23,7 +23,7 @@ lint: .venv/.dev
 test-cpp:
 	mkdir -p build
 	$(CXX) -std=c++17 -O1 -g -Wall -Wextra -Werror -fopenmp $(SANITIZE) -Icsrc tests/cpp/test_kernels.cpp \
-	    $(filter-out csrc/module.cpp %_binding.cpp,$(filter %.cpp,$(CSRC))) -o build/test_kernels
+	    $(filter-out csrc/module.cpp,$(filter %.cpp,$(CSRC))) -o build/test_kernels
 	build/test_kernels
 
 # The official LLaDA and Dream classes need transformers 4, so the oldest release that we support is tested too.

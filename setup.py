@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pybind11.setup_helpers import Pybind11Extension
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError
@@ -41,4 +41,6 @@ native = Pybind11Extension(
     optional=True,
 )
 
-setup(ext_modules=[native], cmdclass={"build_ext": BuildExtension})
+# One compiler for each core, or as many as MAX_JOBS says.
+with ParallelCompile("MAX_JOBS"):
+    setup(ext_modules=[native], cmdclass={"build_ext": BuildExtension})

@@ -10,6 +10,7 @@ import torch
 from baseline import PlainModel, plain_decode
 
 import dlmfast
+from dlmfast.backends import layer_reference
 from dlmfast.bench.comparison import Comparison
 from dlmfast.bench.kernels import compare_decision
 from dlmfast.models.linear import Linear
@@ -77,7 +78,7 @@ def products_alone(case, decode):
     inputs = {(layer, rows): torch.randn(rows, plain[layer].shape[1]) for layer, rows in set(calls)}
     paths = {"F.linear": lambda layer, rows: torch.nn.functional.linear(inputs[layer, rows], plain[layer])}
     if any(layer.weight.is_mkldnn for layer in layers):
-        paths["oneDNN, packed"] = lambda layer, rows: layer(inputs[layer, rows])
+        paths["oneDNN, packed"] = lambda layer, rows: layer(inputs[layer, rows], layer_reference)
     if torch.backends.mkl.is_available():
         packed = {(layer, rows): torch.ops.mkl._mkl_reorder_linear_weight(plain[layer], rows) for layer, rows in inputs}
         paths["MKL, packed for each row count"] = lambda layer, rows: torch.ops.mkl._mkl_linear(

@@ -80,6 +80,7 @@ FEATURES = {
     "constrained sudoku": "Sudoku under a constraint",
     "transducer": "`TransducedLM`",
     "server": "The server",
+    "server latency": "The server: time to the first text, and processor time",
 }
 NOT_THE_CASE = ("group", "device", "threads", "tiny", "failed", "seconds", "bytes", "values")
 

@@ -1,13 +1,13 @@
-// dlmfast._native. Each area binds its own functions, in <area>_binding.cpp.
+// dlmfast._native. Each area binds its own functions, in <area>_binding.h.
+// They are headers so that pybind11, which takes most of the build's time, is compiled once.
 #include "binding.h"
+#include "constraint_binding.h"
+#include "kl_binding.h"
+#include "layer_binding.h"
+#include "score_binding.h"
+#include "select_binding.h"
 
 namespace dlmfast {
-
-void bind_constraint(py::module_& module);
-void bind_kl(py::module_& module);
-void bind_layer(py::module_& module);
-void bind_score(py::module_& module);
-void bind_select(py::module_& module);
 
 PYBIND11_MODULE(_native, module) {
   module.def("simd_targets", &simd_targets);

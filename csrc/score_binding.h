@@ -1,4 +1,6 @@
 // The Python binding of score.h and truncate.h.
+#pragma once
+
 #include "binding.h"
 #include "score.h"
 #include "truncate.h"
@@ -57,7 +59,7 @@ void truncate_arrays(py::array_t<float> logits, float scale, std::optional<doubl
 
 }  // namespace
 
-void bind_score(py::module_& module) {
+inline void bind_score(py::module_& module) {
   module.def("truncate", &truncate_arrays, "logits"_a.noconvert(), "scale"_a, "top_p"_a, "top_k"_a, "target"_a,
              "threads"_a);
   module.def("score", &score_arrays, "logits"_a, "source"_a, "mask_id"_a, "banned"_a, "uniform"_a,

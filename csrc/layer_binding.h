@@ -1,4 +1,6 @@
 // The Python binding of layer.h and matmul.h.
+#pragma once
+
 #include "binding.h"
 #include "layer.h"
 #include "matmul.h"
@@ -117,7 +119,7 @@ void matmul_arrays(const py::array& x, const Scales& x_scales, const py::array& 
 
 }  // namespace
 
-void bind_layer(py::module_& module) {
+inline void bind_layer(py::module_& module) {
   const auto out = "out"_a.noconvert(), scales = "scales"_a.noconvert();
   module.def("quantize", &quantize_arrays, "x"_a, out, scales, "target"_a, "threads"_a);
   module.def("add_norm", &add_norm_arrays, "residual"_a.noconvert(), "update"_a, "weight"_a, "eps"_a, out, scales,

@@ -1,4 +1,6 @@
 // The Python binding of kl.h.
+#pragma once
+
 #include "binding.h"
 #include "kl.h"
 
@@ -20,7 +22,7 @@ void kl_arrays(const py::array& p, const py::array& q, Dense<float> out, const s
 
 }  // namespace
 
-void bind_kl(py::module_& module) {
+inline void bind_kl(py::module_& module) {
   module.def("kl", &kl_arrays, "p"_a, "q"_a, "out"_a.noconvert(), "target"_a, "threads"_a);
 }
 

@@ -1,4 +1,6 @@
 // The Python binding of select.h and dico.h.
+#pragma once
+
 #include "binding.h"
 #include "dico.h"
 #include "select.h"
@@ -83,7 +85,7 @@ py::tuple advance_dico(Dico& dico, const Dense<int64_t>& token, const Dense<floa
 
 }  // namespace
 
-void bind_select(py::module_& module) {
+inline void bind_select(py::module_& module) {
   module.def("select", &select_arrays, "name"_a, "limit"_a, "sure"_a, "token"_a, "values"_a, "picked"_a.noconvert());
   py::class_<Dico>(module, "Dico")
       .def(py::init(&make_dico), "seeds"_a, "rule"_a, "factor"_a, "threshold"_a, "guidance"_a, "alpha"_a, "beta"_a,

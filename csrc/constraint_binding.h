@@ -1,4 +1,6 @@
 // The Python binding of constraint.h.
+#pragma once
+
 #include <cmath>
 
 #include "binding.h"
@@ -125,7 +127,7 @@ Dense<double> class_odds_arrays(const GraphArrays& graph, int32_t start, const D
 
 }  // namespace
 
-void bind_constraint(py::module_& module) {
+inline void bind_constraint(py::module_& module) {
   module.def("score_classes", &score_class_arrays, "logits"_a, "rows"_a, "members"_a, "first_member"_a, "dominant"_a,
              "extent"_a, "skipped"_a, "scale"_a, "target"_a, "threads"_a);
   module.def("walk", &walk_arrays, "graph"_a, "classes"_a);
