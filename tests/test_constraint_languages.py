@@ -5,6 +5,7 @@ The compiler runs in this process here, which is quicker. test_constraints.py go
 
 import itertools
 import json
+import math
 import random
 import re
 from typing import Literal
@@ -14,7 +15,7 @@ import pydantic
 import pytest
 from jsonschema import Draft202012Validator as Validator
 
-from dlmfast.automata import compiler
+from dlmfast.automata import compiler, regex
 from dlmfast.automata.automaton import from_bytes
 
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -130,6 +131,18 @@ SCHEMAS = [
     ({"format": "email"}, "A.b+c@mail.example.org"),
     ({"format": "uri"}, "https://example.org:8080/a%20b?c=d#e"),
     ({"anyOf": [{"format": "uuid"}, {"format": "ipv4"}, {"format": "time"}]}, "10.0.0.255", "08:30:00Z"),
+    ({"type": "string", "pattern": "^[A-Z][a-z]*$", "minLength": 3, "maxLength": 5}, "Abc", "Abcde"),
+    ({"type": "string", "pattern": "^[a-z]+(-[a-z]+)*$", "maxLength": 50}, "a", "masked-models-are-fast"),
+    ({"type": "string", "pattern": "^https://", "maxLength": 12}, "https://", 'https://é"\n.'),
+    ({"type": "string", "pattern": r"\.json$", "minLength": 6, "maxLength": 9}, "a.json", "name.json"),
+    ({"type": "string", "format": "date", "minLength": 10, "maxLength": 10}, "2024-02-29"),
+    ({"type": "string", "format": "email", "maxLength": 254}, "first.last@mail.stackoverflow.com"),
+    (pydantic.TypeAdapter(pydantic.HttpUrl).json_schema(), "https://www.example.org/wiki/Masked_model?a=1#top"),
+    ({"format": "duration"}, "P3DT4H", "PT1H30M", "P2W"),
+    ({"anyOf": [{"format": "ipv6"}, {"format": "hostname"}]}, "::1", "2001:db8::8a2e:370", "a-b.example.org"),
+    ({"format": "uuid4"}, "f47ac10b-58cc-4372-a567-0e02b2c3d479"),
+    ({"type": "integer", "format": "int32", "minimum": 0}, 0, 2**31 - 1),
+    ({"prefixItems": [{"type": "number", "format": "double"}, {**STRING, "format": "password"}]}, [1.5, "x"]),
     ({"type": "string", "enum": ["a", 1, "long"], "maxLength": 2}, "a"),
     ({"enum": [10**30, 1.5, None, {"a.(": [1]}, "é\0"]}, 10**30, {"a.(": [1]}, "é\0"),
     ({"const": 1, "enum": [True, 1, 2]}, 1),
@@ -157,6 +170,35 @@ def test_all_that_a_schema_writes_is_valid(case):
         validator.validate(json.loads(text))
     for value in values:
         assert language.accepts(json.dumps(value, ensure_ascii=False)), value
+
+
+def random_pattern(generator, depth):
+    atoms = [generator.choice(["a", "b", "[ab]", "ab"]) for _ in range(generator.randint(1, 3))]
+    if depth:
+        atoms[0] = "|".join(random_pattern(generator, depth - 1) for _ in range(generator.randint(1, 2)))
+    return "".join(f"({atom}){generator.choice(['', '', '*', '+', '?', '{2}', '{1,3}'])}" for atom in atoms)
+
+
+def test_a_pattern_beside_lengths_allows_only_strings_that_meet_both():
+    generator, written = random.Random(0), 0
+    texts = ["".join(letters) for length in range(8) for letters in itertools.product("ab", repeat=length)]
+    for _ in range(150):
+        pattern = generator.choice(["^{}$", "^{}$", "^{}", "{}$", "{}"]).format(random_pattern(generator, 1))
+        least, most = generator.randint(0, 4), generator.choice([4, 5, 6, math.inf])
+        lengths = {"minLength": least} | ({} if most == math.inf else {"maxLength": most})
+        if regex.json_string(pattern, least, most) is not None:
+            language = Language("json_schema", {"pattern": pattern} | lengths)
+            allowed = [text for text in texts if language.accepts(f'"{text}"')]
+            assert all(least <= len(text) <= most and re.search(pattern, text) for text in allowed), pattern
+            written += bool(allowed)
+    assert written > 110
+
+
+def test_lengths_on_one_repeat_and_integer_formats_are_exact():
+    language = Language("json_schema", {"pattern": "^x(ab)+$", "minLength": 4, "maxLength": 8})
+    assert [count for count in range(9) if language.accepts(f'"x{"ab" * count}"')] == [2, 3]
+    language = Language("json_schema", {"type": "integer", "format": "int32"})
+    assert [language.accepts(str(each)) for each in (-(2**31) - 1, -(2**31), 2**31)] == [False, True, False]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -205,8 +247,9 @@ def test_an_unsupported_keyword_is_refused_by_name_wherever_it_stands(keyword):
         ("json_schema", {"properties": {"a": {"maxLength": -1}}}, "invalid at properties/a/maxLength"),
         ("json_schema", {"pattern": "("}, "invalid at pattern"),
         ("json_schema", {"pattern": "(?!a)"}, "pattern .* lookahead"),
-        ("json_schema", {"pattern": "a", "maxLength": 3}, "pattern together with maxLength"),
-        ("json_schema", {"format": "hostname"}, "format 'hostname'"),
+        ("json_schema", {"pattern": "a", "format": "uri"}, "pattern together with format"),
+        ("json_schema", {"pattern": "^a{4,}$", "maxLength": 3}, "no match of the pattern .* within maxLength"),
+        ("json_schema", {"format": "regex"}, "format 'regex'"),
         ("json_schema", {"oneOf": [INTEGER, {"type": "number"}]}, "oneOf with alternatives that may overlap"),
         ("json_schema", {"oneOf": [{"properties": {"a": INTEGER}}, {"properties": {"a": STRING}}]}, "oneOf"),
         ("json_schema", {"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, "pattern twice"),

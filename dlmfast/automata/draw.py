@@ -29,14 +29,14 @@ def draw_in_classes(
     if len(dominant := np.flatnonzero(chosen == classes.dominant)):
         # To copy out a class that holds most tokens would cost ten times the draw, so the others are banned instead.
         at = torch.from_numpy(dominant).to(device)
-        job = SamplerInput(
+        inputs = SamplerInput(
             logits[None, :, : len(classes.token_class)],
             source=rows[at][None],
             banned=classes.outside_dominant,
             temperature=temperature,
             uniform=numbers[at][None],
         )
-        token[at] = backend.decide(job).token[0]
+        token[at] = backend.decide(inputs).token[0]
 
     if len(others := np.flatnonzero(chosen != classes.dominant)):
         at, members = torch.from_numpy(others).to(device), classes.on(device).members

@@ -7,8 +7,8 @@ written out as the ranges that `re` itself accepts. A result of None stands for 
 from __future__ import annotations
 
 import functools
-import importlib
 import json
+import math
 import re
 import sys
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-_parser = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
+from .lengths import REPEATS, narrow, parser, width
 
 CATEGORIES = {"DIGIT": r"\d", "NOT_DIGIT": r"\D", "SPACE": r"\s", "NOT_SPACE": r"\S", "WORD": r"\w", "NOT_WORD": r"\W"}
 UNSUPPORTED = {
@@ -49,16 +49,31 @@ def whole_text(pattern: str) -> str | None:
     return _Translator(pattern, in_json=False).translate("")
 
 
-def json_string(pattern: str) -> str | None:
-    """The JSON strings, without their quotes, in whose value `re.search` finds the pattern, as JSON Schema asks."""
-    return _Translator(pattern, in_json=True).translate(f"{_characters('.', re.DOTALL, True)}*")
+def json_string(pattern: str, least: int = 0, most: float = math.inf) -> str | None:
+    """The JSON strings, without their quotes, in whose value `re.search` finds the pattern, as JSON Schema asks.
+
+    Their values have from `least` to `most` characters.
+    """
+    translator = _Translator(pattern, in_json=True)
+    any_length = translator.translate(f"{_characters('.', re.DOTALL, True)}*")
+    nodes = list(translator.parsed)
+    if least <= width(nodes)[0] and most == math.inf:
+        return any_length
+    # Text of limited length on both sides of a match would need too many states, so only one side gets any.
+    anything = list(parser.parse("(?s:.*)"))
+    if not _has_anchor(nodes, "AT_END"):
+        nodes = nodes + anything
+    elif not _has_anchor(nodes, "AT_BEGINNING"):
+        nodes = anything + nodes
+    narrowed = narrow(nodes, least, most)
+    return None if narrowed is None else translator.sequence(narrowed, translator.parsed.state.flags, "", "")
 
 
 class _Translator:
     def __init__(self, pattern: str, in_json: bool) -> None:
         self.name, self.in_json = f"{'pattern' if in_json else 'regex'} {pattern!r:.80}", in_json
         try:
-            self.parsed = _parser.parse(pattern)
+            self.parsed = parser.parse(pattern)
         except (re.error, OverflowError, ValueError) as error:
             raise ValueError(f"the {self.name} is invalid: {error}") from error
 
@@ -90,17 +105,15 @@ class _Translator:
         if kind in UNSUPPORTED:
             raise ValueError(f"the {self.name} has {UNSUPPORTED[kind]}, which is not supported")
 
-        if kind in ("MAX_REPEAT", "MIN_REPEAT"):  # greedy or lazy, the full matches are the same
-            body = self.repeat(flags, *value)
-        else:
-            body = self.one_character(kind, value, flags)
+        # Whether a repeat is greedy or lazy, its full matches are the same.
+        body = self.repeat(flags, *value) if kind in REPEATS else self.one_character(kind, value, flags)
         return None if body is None else f"{before or ''}{body}{after or ''}"
 
     def repeat(self, flags: int, least: int, most: int, inner: Any) -> str | None:
         body = self.sequence(list(inner), flags, None, None)
         if body is None:
             return None if least else ""
-        return f"(?:{body}){{{least},{'' if most == _parser.MAXREPEAT else most}}}"
+        return f"(?:{body}){{{least},{'' if most == parser.MAXREPEAT else most}}}"
 
     def one_character(self, kind: str, value: Any, flags: int) -> str | None:
         if kind == "LITERAL" and not flags & re.IGNORECASE:
@@ -114,6 +127,13 @@ class _Translator:
 
 def _is_anchor(node: Any, name: str) -> bool:
     return str(node[0]) == "AT" and str(node[1]) in (name, f"{name}_STRING")
+
+
+def _has_anchor(nodes: list[Any], name: str) -> bool:
+    """Whether the anchor stands anywhere in the nodes, their groups or their alternatives."""
+    groups = [value[3] for kind, value in nodes if str(kind) == "SUBPATTERN"]
+    groups += [branch for kind, value in nodes if str(kind) == "BRANCH" for branch in value[1]]
+    return any(_is_anchor(node, name) for node in nodes) or any(_has_anchor(list(group), name) for group in groups)
 
 
 def _set_member(kind: str, value: Any) -> str:

@@ -19,20 +19,36 @@ _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[1357
 _DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)-02-29)"
 _MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]{{1,6}})?(Z|[+-]{_MINUTE})"
-_HOST = r"([a-z0-9]+(-[a-z0-9]+)*\.)+[a-z]{2,}"
+_HOST = r"([a-z0-9]([a-z0-9-]*[a-z0-9])?\.)+[a-z]{2,12}"
 _URI_CHARACTER = "([A-Za-z0-9._~!$&'()*+,;=:@/?-]|%[0-9A-F]{2})"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_URI = f"https?://{_HOST}(:[1-9][0-9]{{0,3}})?(/{_URI_CHARACTER}*(#{_URI_CHARACTER}*)?)?"
+_HEX = "[0-9a-f]{1,4}"
+_IPV6 = f"({_HEX}(:{_HEX}){{7}}|({_HEX}(:{_HEX}){{0,3}})?::({_HEX}(:{_HEX}){{0,2}})?)"
+# RFC 3339 lets a duration skip no unit between two that it names.
+_COUNT = "[0-9]{1,4}"
+_DAYS = f"({_COUNT}Y({_COUNT}M({_COUNT}D)?)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
+_HOURS = f"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
 
 # In Python's syntax. Each matches only valid values, and all the usual ones.
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|{_COUNT}W)",
     "uuid": "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+    "uuid4": "[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}",
     "email": rf"[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@{_HOST}",
-    "uri": f"https?://{_HOST}(:[1-9][0-9]{{0,3}})?(/{_URI_CHARACTER}*(#{_URI_CHARACTER}*)?)?",
+    "uri": _URI,
+    "uri-reference": _URI,
+    "hostname": r"([a-z0-9]([a-z0-9-]{0,40}[a-z0-9])?\.){1,4}[a-z]{2,12}",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": _IPV6,
 }
+# OpenAPI's and pydantic's formats that say what a value is for, and restrict nothing.
+DESCRIPTIVE_FORMATS = ("float", "double", "password", "binary", "path")
+# OpenAPI's formats of integers, as the bounds that they stand for.
+INTEGER_FORMATS = {f"int{bits}": {"minimum": -(2 ** (bits - 1)), "maximum": 2 ** (bits - 1) - 1} for bits in (32, 64)}
 
 
 def bounded_number(schema: dict[str, Any], integer: bool) -> str | None:

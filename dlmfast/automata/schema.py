@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import re
 from typing import Any
 from urllib.parse import unquote
@@ -111,6 +112,8 @@ class _Rewriter:
         parts = [(part, refs) for part in flat.pop("allOf", [])]
         if "const" in flat:
             parts.append(({"enum": [flat.pop("const")]}, refs))
+        if flat.get("format") in scalars.INTEGER_FORMATS:
+            parts.append((scalars.INTEGER_FORMATS[flat.pop("format")], refs))
         if "$ref" in flat:
             ref = flat.pop("$ref")
             if refs.count(ref) >= RECURSION:
@@ -215,15 +218,19 @@ class _Rewriter:
         shapes = [key for key in ("pattern", "format") if key in schema]
         if not shapes:
             return {"type": "string", **lengths}
-        if len(shapes) > 1 or lengths:
-            raise _unsupported(f"{' together with '.join([*shapes, *lengths])} on one string")
+        if len(shapes) > 1:
+            raise _unsupported("pattern together with format on one string")
         pattern = schema["pattern"] if "pattern" in schema else f"^{scalars.FORMATS[schema['format']]}$"
-        inner = regex.json_string(pattern)
-        return self.raw(None if inner is None else f'"{inner}"', f"the pattern {pattern!r:.80} has no match")
+        inner = regex.json_string(pattern, lengths.get("minLength", 0), lengths.get("maxLength", math.inf))
+        within = f" within {' and '.join(lengths)}" if lengths else ""
+        reason = f"no match of the {shapes[0]} {schema[shapes[0]]!r:.80} was found{within}"
+        return self.raw(None if inner is None else f'"{inner}"', reason)
 
 
 def _restricts(keyword: str, value: Any) -> bool:
-    if keyword == "format" and value not in scalars.FORMATS:
+    if keyword == "format" and value in scalars.DESCRIPTIVE_FORMATS:
+        return False
+    if keyword == "format" and value not in scalars.FORMATS | scalars.INTEGER_FORMATS:
         raise _unsupported(f"the format {value!r:.60} (not one of {', '.join(scalars.FORMATS)})")
     return not (keyword in ANNOTATIONS or keyword.startswith("x-") or (keyword == "uniqueItems" and not value))
 
