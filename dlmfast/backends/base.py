@@ -17,8 +17,8 @@ from .token_classes import TokenClasses
 class Backend(Protocol):
     name: str
 
-    def decide(self, job: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
-        """Scores the job. With a rule it also picks positions, and writes their tokens to `job.tokens`."""
+    def decide(self, inputs: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
+        """Scores the inputs. With a rule it also picks positions, and writes their tokens to `inputs.tokens`."""
 
     def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
         """Sets to -inf, in place, what top-p and top-k drop from fp32 [M, V]. A NaN stays, for `decide` to report.

@@ -37,17 +37,17 @@ class CpuBackend:
     def __init__(self, simd: str | None = None) -> None:
         self.simd = simd or simd_target()
 
-    def decide(self, job: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
-        output = SamplerOutput.empty(job.shape, job.logits.device)
+    def decide(self, inputs: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
+        output = SamplerOutput.empty(inputs.shape, inputs.logits.device)
         token, values, picked = output.read()
         _native.score(
-            as_numpy(job.logits),
-            job.sources().numpy(),
-            job.mask_id,
-            job.banned.ids,
-            None if job.uniform is None else job.uniform.numpy(),
-            job.inverse_temperature,
-            None if job.given is None else job.given.numpy(),
+            as_numpy(inputs.logits),
+            inputs.sources().numpy(),
+            inputs.mask_id,
+            inputs.banned.ids,
+            None if inputs.uniform is None else inputs.uniform.numpy(),
+            inputs.inverse_temperature,
+            None if inputs.given is None else inputs.given.numpy(),
             token,
             values,
             self.simd,
@@ -55,7 +55,7 @@ class CpuBackend:
         )
         if rule is not None:
             _native.select(rule.name, rule.limit, rule.sure, token, values, picked)
-            job.write_back(output)
+            inputs.write_back(output)
         return output
 
     def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:

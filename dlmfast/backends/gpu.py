@@ -23,11 +23,11 @@ from .token_classes import TokenClasses
 class TritonBackend:
     name = "triton"
 
-    def decide(self, job: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
-        output = SamplerOutput.empty(job.shape, job.logits.device)
+    def decide(self, inputs: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
+        output = SamplerOutput.empty(inputs.shape, inputs.logits.device)
         if output.token.numel():
-            given = job.given if job.uniform is None else draw(job)
-            decide(job, scan(job), given, rule, output)
+            given = inputs.given if inputs.uniform is None else draw(inputs)
+            decide(inputs, scan(inputs), given, rule, output)
         return output
 
     def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:

@@ -24,26 +24,26 @@ SORT_PIECE = 1 << 22
 class TorchBackend:
     name = "torch"
 
-    def decide(self, job: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
-        device = job.logits.device
-        output = SamplerOutput.empty(job.shape, device)
+    def decide(self, inputs: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
+        device = inputs.logits.device
+        output = SamplerOutput.empty(inputs.shape, device)
         output.token.fill_(NOT_MASKED)
         for plane, blank in zip(output.values, BLANK, strict=True):
             plane.fill_(blank)
-        source = job.sources()
+        source = inputs.sources()
         masked = (source >= 0).nonzero()
-        for piece in masked.split(max(1, PIECE[device.type] // job.logits.shape[-1])):
+        for piece in masked.split(max(1, PIECE[device.type] // inputs.logits.shape[-1])):
             at = piece.unbind(1)
-            output.token[at], output.values[:, at[0], at[1]] = score(job.logits[at[0], source[at]], job, at)
+            output.token[at], output.values[:, at[0], at[1]] = score(inputs.logits[at[0], source[at]], inputs, at)
 
         if rule is not None:
             token, values, _ = output.read()
-            picked = torch.zeros(job.shape, dtype=torch.bool, device="cpu")
+            picked = torch.zeros(inputs.shape, dtype=torch.bool, device="cpu")
             for row, flags in enumerate(picked.numpy()):
                 block = BlockScores(token[row], values[:, row])
                 flags[rules.select(rule, block, block.masked())] = True
             output.picked.copy_(picked)
-            job.write_back(output)
+            inputs.write_back(output)
         return output
 
     def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
@@ -87,23 +87,25 @@ def kl(p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
     return terms.sum(-1).clamp_(min=0).float()
 
 
-def score(logits: torch.Tensor, job: SamplerInput, at: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor]:
-    """[n, V] logits of the job's positions `at` -> tokens [n], and values [4, n]."""
+def score(
+    logits: torch.Tensor, inputs: SamplerInput, at: tuple[torch.Tensor, ...]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """[n, V] logits of the inputs's positions `at` -> tokens [n], and values [4, n]."""
     logits = logits.to(torch.float64, copy=True)
-    if (banned := job.banned.table(logits)) is not None:
+    if (banned := inputs.banned.table(logits)) is not None:
         logits.masked_fill_(banned, -math.inf)
     allowed = logits.clone()
-    if job.mask_id >= 0:
-        allowed[:, job.mask_id] = -math.inf
+    if inputs.mask_id >= 0:
+        allowed[:, inputs.mask_id] = -math.inf
     best, token = allowed.max(-1, keepdim=True)
     margin = best - allowed.scatter(-1, token, -math.inf).amax(-1, keepdim=True)
     bad = ~best.isfinite() | ~logits.amax(-1, keepdim=True).isfinite()
 
-    if job.uniform is not None:
-        running = ((allowed - best) * job.inverse_temperature).exp().cumsum(-1)
-        token = (running <= job.uniform[at][:, None] * running[:, -1:]).sum(-1, keepdim=True)
-    if job.given is not None:
-        token = job.given[at][:, None]
+    if inputs.uniform is not None:
+        running = ((allowed - best) * inputs.inverse_temperature).exp().cumsum(-1)
+        token = (running <= inputs.uniform[at][:, None] * running[:, -1:]).sum(-1, keepdim=True)
+    if inputs.given is not None:
+        token = inputs.given[at][:, None]
     bad |= (token < 0) | (token >= logits.shape[-1])
     token = token.masked_fill(bad, 0)
 

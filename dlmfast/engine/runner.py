@@ -140,7 +140,7 @@ class ModelRunner:
             if sampler.temperature:
                 uniform[row, state.masked] = state.uniform
         tensors = to_device([source, uniform.view(np.int64)] if sampler.temperature else [source], self.device)
-        job = SamplerInput(
+        inputs = SamplerInput(
             logits.expand(len(states), -1, -1),
             sampler.mask_id,
             source=tensors[0],
@@ -151,7 +151,7 @@ class ModelRunner:
         # The kernels apply one rule to all rows. Where the rules differ, each is applied on the host.
         rule = states[0].sequence.device_rule
         rule = rule if all(state.sequence.device_rule == rule for state in states[1:]) else None
-        return _Scored(logits, source, sampler.decide(self.backend, job, rule), rule is not None)
+        return _Scored(logits, source, sampler.decide(self.backend, inputs, rule), rule is not None)
 
 
 def _by_sampler(states: list[State]) -> tuple[list[Sampler], list[list[int]]]:

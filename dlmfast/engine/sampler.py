@@ -36,24 +36,24 @@ class Sampler:
         """The sampler of a request that has taken this many steps, for a subclass that changes as it goes."""
         return self
 
-    def decide(self, backend: Backend, job: SamplerInput, rule: Rule | None) -> SamplerOutput:
-        """All rows of `job.logits` are views of one [M, V]."""
+    def decide(self, backend: Backend, inputs: SamplerInput, rule: Rule | None) -> SamplerOutput:
+        """All rows of `inputs.logits` are views of one [M, V]."""
         if self.temperature and self.filters:
-            logits = job.logits[0].to(torch.float32, copy=True)
-            logits[:, job.mask_id].fill_(-math.inf)
-            if (banned := job.banned.table(logits)) is not None:
+            logits = inputs.logits[0].to(torch.float32, copy=True)
+            logits[:, inputs.mask_id].fill_(-math.inf)
+            if (banned := inputs.banned.table(logits)) is not None:
                 logits.masked_fill_(banned, -math.inf)
-            drawn = backend.decide(with_logits(job, self.truncate(backend, logits))).token
-            job = dataclasses.replace(job, uniform=None, given=drawn)
-        return backend.decide(job, rule)
+            drawn = backend.decide(with_logits(inputs, self.truncate(backend, logits))).token
+            inputs = dataclasses.replace(inputs, uniform=None, given=drawn)
+        return backend.decide(inputs, rule)
 
     def truncate(self, backend: Backend, logits: torch.Tensor) -> torch.Tensor:
         backend.truncate(logits, min(1 / (self.temperature or 1), 1e30), self.top_p, self.top_k)
         return logits
 
 
-def with_logits(job: SamplerInput, logits: torch.Tensor) -> SamplerInput:
-    return dataclasses.replace(job, logits=logits.expand(len(job.logits), -1, -1))
+def with_logits(inputs: SamplerInput, logits: torch.Tensor) -> SamplerInput:
+    return dataclasses.replace(inputs, logits=logits.expand(len(inputs.logits), -1, -1))
 
 
 def guide(logits: torch.Tensor, cfg_scale: float) -> torch.Tensor:
