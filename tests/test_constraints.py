@@ -207,3 +207,10 @@ def test_the_cache_drops_the_least_recently_used():
     assert list(cache.entries) == ["c", "a", "d"]
     cache.put("large", types.SimpleNamespace(nbytes=Cache.OVERHEAD))
     assert list(cache.entries) == ["d", "large"]
+
+
+def test_the_tokenizers_end_token_ends_the_answer_of_a_model_that_names_none():
+    model, tokenizer = family("llada-tiny")
+    constraint = dlmfast.Constraint(tokenizer, choices=["yes", "no"])
+    result = dlmfast.decode(lambda ids: model(ids).logits, [1, 2], 8, 4, mask_id=495, constraint=constraint)
+    assert result.finish_reasons == ("stop",) and result.order[0, 4:].tolist() == [-1] * 4

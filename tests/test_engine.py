@@ -1,6 +1,7 @@
 """`Engine`, as its clients see it."""
 
 import copy
+import inspect
 import itertools
 import math
 import random
@@ -29,7 +30,8 @@ def test_requests_that_come_and_go_each_equal_their_decode_alone(name, cache, se
     asked, results, aborted = {}, {}, set()
     for _ in range(30):
         if rng.random() < 0.5:
-            prompt, options = random_prompts(rng.randint(0, 20), seed=len(asked))[0], random_options(rng)
+            # After an empty prompt all masks score alike, so rounding, which a batch changes, would pick among them.
+            prompt, options = random_prompts(rng.randint(0, 20) or 1, seed=len(asked))[0], random_options(rng)
             asked[engine.add(prompt, **options)] = prompt, options
         if rng.random() < 0.15 and (live := [each for each in asked if each.finish_reason is None]):
             aborted.add(victim := rng.choice(live))
@@ -244,3 +246,30 @@ def test_weights_packed_for_the_cpu_give_the_same_tokens_with_a_cache(monkeypatc
     assert packed.head.weight.is_mkldnn == torch.backends.mkldnn.is_available()
     actual, expected = (dlmfast.decode(model, prompts, 12, 5, cache=cache, graphs=graphs) for model in (packed, plain))
     assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("bad", [{"prompt": [9999]}, {"banned_ids": [9999]}, {"mask_id": 9999}])
+def test_an_id_outside_a_bare_callables_vocabulary_fails_alone(bad):
+    model, options = tiny("llada-tiny"), {"prompt": [1], "gen_length": 3, "mask_id": 495, "stop_at_eos": False}
+    engine = dlmfast.Engine(lambda ids: model(ids).logits)
+    good, wrong = engine.add(**options), engine.add(**options | bad)
+    results = finish(engine)
+    assert isinstance(results[wrong].error, ValueError) and "outside the vocabulary" in str(results[wrong].error)
+    assert_same(results[good], dlmfast.decode(model, **options))
+
+
+def test_signatures_name_every_option():
+    decode, infill = (inspect.signature(function).parameters for function in (dlmfast.decode, dlmfast.infill))
+    assert [decode[name].default for name in ("banned_ids", "batch_size", "graphs", "lookahead")] == [(), None, None, 0]
+    assert decode.keys() - infill.keys() == {"prompt", "gen_length", "constraint"}
+
+
+def test_every_field_of_scores_is_a_tensor():
+    scores = dlmfast.score(noise(2, 5))
+    assert list(vars(scores)) == ["token", "confidence", "margin", "entropy", "log_odds"]
+    assert scores.logits is None and scores.kl is None
+
+
+def test_banning_every_token_is_refused_at_add():
+    with pytest.raises(ValueError, match="banned_ids leaves no token"):
+        dlmfast.Engine(tiny("llada-tiny")).add([1], banned_ids=range(503))

@@ -242,3 +242,9 @@ def test_the_manual_goes_from_a_policy_to_its_table(tmp_path, monkeypatch, capsy
 
     # Another processor's rounding may change a Sudoku or two.
     assert len(table(page)) == 8 and table(capsys.readouterr().out) == pytest.approx(table(page), rel=0.03)
+
+
+def test_the_surplus_of_a_block_causal_models_last_block_adds_nothing_to_the_budget():
+    model, _ = dlmfast.load(DATA / "families" / "sdar-tiny", "cpu")
+    result = dlmfast.decode(model, [1], 2, 8, RemaskAll(), stop_at_eos=False)
+    assert result.forwards.tolist() == [7 + 2]  # one commit a pass: the block's seven masks, and the two remasked

@@ -17,11 +17,14 @@ from .base import Backend
 
 
 class PolicyState:
-    def __init__(self, policy: BasePolicy, backend: Backend, mask_id: int, banned: Banned | None = None) -> None:
+    def __init__(
+        self, policy: BasePolicy, backend: Backend, mask_id: int, banned: Banned | None = None, surplus: int = 0
+    ) -> None:
+        """`surplus` counts the positions past the answer that fill up a block-causal model's last block."""
         self.policy = backend.dico(policy) if isinstance(policy, Dico) else policy
         self.backend, self.mask_id, self.banned = backend, mask_id, banned or Banned()
         self.memory: dict[str, Any] = {}
-        self.remasked = 0
+        self.surplus, self.remasked = surplus, 0
         self.remasking = False  # whether a token of the current block may still be taken back
         # The previous pass's logits and the answer position of their first row. Copies share them, so never edit them.
         self._previous: tuple[int, torch.Tensor] | None = None
@@ -65,9 +68,10 @@ class PolicyState:
         tokens = torch.from_numpy(answer[block].astype(np.int64))
         choice = policy.select(scores, RowState(*progress, tokens, torch.from_numpy(committed.copy()), random))
         # A row may remask as many positions as its answer has, so that every decode ends.
-        remask = np.intersect1d(choice.remask, np.flatnonzero(committed))[: max(len(answer) - self.remasked, 0)]
+        budget = len(answer) - self.surplus
+        remask = np.intersect1d(choice.remask, np.flatnonzero(committed))[: max(budget - self.remasked, 0)]
         self.remasked += len(remask)
-        self.remasking = (self.remasking or choice.may_remask) and self.remasked < len(answer)
+        self.remasking = (self.remasking or choice.may_remask) and self.remasked < budget
         return choice._replace(remask=remask)
 
     def _with_needs(self, scores: BlockScores, logits: torch.Tensor, block_start: int) -> BlockScores:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +19,26 @@ from .request import Request
 from .result import Result, Step
 from .sampler import Sampler
 
+Function = TypeVar("Function", bound=Callable[..., Result])
 
+
+def _lists_options(*left_out: str) -> Callable[[Function], Function]:
+    """Spells out `**options` in a function's signature, for `help` and for programs that inspect it."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        named = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        defaults = {name: option.default for name, option in options_of(DecodeParams, EngineConfig).items()}
+        for name, default in (defaults | {"batch_size": None}).items():
+            if name not in signature.parameters and name not in left_out:
+                named.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+        function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+@_lists_options()
 def decode(
     model: Any,
     prompt: Any,
@@ -49,6 +69,7 @@ def decode(
     return _decode(model, read_prompts("prompt", prompt, attention_mask), False, on_step, options)
 
 
+@_lists_options("gen_length", "constraint")
 def infill(
     model: Any,
     tokens: Any,

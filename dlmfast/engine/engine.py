@@ -10,7 +10,7 @@ import torch
 
 from ..models.info import ModelInfo, describe
 from ..options import DecodeParams, EngineConfig, UnknownOption, split
-from ..utils.checks import is_out_of_memory, real
+from ..utils.checks import OutsideVocabulary, is_out_of_memory, real
 from .lookahead import Lookahead
 from .processor import Processor
 from .request import Request
@@ -117,10 +117,9 @@ class Engine:
         self.stepped = [request for request in scheduled if not request._sequence.done]
         states = self._lookahead.propose([request._sequence for request in self.stepped])
         with torch.no_grad():
-            outputs = iter(self._run([state for own in states for state in own]))
-            for request, own in zip(self.stepped, states, strict=True):
+            for request, own, outputs in zip(self.stepped, states, self._run_together(states), strict=True):
                 try:
-                    self._lookahead.advance(request._sequence, own, [next(outputs) for _ in own])
+                    self._lookahead.advance(request._sequence, own, outputs or self._run(own))
                 except Exception as error:  # a user's policy may raise anything
                     self._finish(request, "error", error)
         self._lookahead.end_pass()
@@ -128,6 +127,15 @@ class Engine:
             if request._sequence.done and request.finish_reason is None:
                 self._finish(request)
         return [(request, request.result()) for request in scheduled if request.finish_reason is not None]
+
+    def _run_together(self, states: list[list[State]]) -> list[list[SequenceOutput]]:
+        """Each request's outputs, or none at all if the requests must run one by one."""
+        try:
+            outputs = iter(self._run([state for own in states for state in own]))
+        except OutsideVocabulary:
+            # A bare callable shows its vocabulary only in a pass. One by one, only the request at fault fails.
+            return [[] for _ in states]
+        return [[next(outputs) for _ in own] for own in states]
 
     def _run(self, states: list[State]) -> list[SequenceOutput]:
         try:

@@ -41,6 +41,8 @@ class Processor:
         end_ids = self._end_ids(params, mask_id)
         if params.banned_ids:
             token_id("banned_ids", params.banned_ids[-1], self.info.vocab)
+            if len({mask_id, *params.banned_ids}) == self.info.vocab:
+                raise ValueError("banned_ids leaves no token that may be committed")
         given = self._ids("tokens" if infill else "prompt", ids)
         grid = self._infill_grid(given, params, mask_id) if infill else self._answer_grid(len(given), params)
         self._check_length(grid.length)
@@ -50,7 +52,11 @@ class Processor:
         policy = policies.resolve(default_policy if params.policy is None else params.policy)
         banned, top_p = Banned(params.banned_ids), None if params.top_p == 1 else params.top_p
         sampler = make_sampler(params.temperature, top_p, params.top_k, banned, mask_id, params.cfg_scale)
-        constrain = None if params.constraint is None else self._constrain(params, grid, mask_id, end_ids, infill)
+        answer, constrain = slice(grid.start, grid.stop if infill else grid.start + params.gen_length), None
+        if params.constraint is not None:
+            bound = self._bind(params, grid, mask_id, end_ids, infill)
+            # Where the model names no end token, the constraint ends its answers with the tokenizer's.
+            constrain, end_ids = functools.partial(bound.apply, self.backend), bound.end_ids
         # A request that draws nothing leaves torch's generator alone.
         if random is None and (params.temperature or "random" in policy.needs):
             random = new_generator(params.seed)
@@ -59,9 +65,9 @@ class Processor:
             index=self.count - 1,
             tokens=tokens,
             grid=grid,
-            answer=slice(grid.start, grid.stop if infill else grid.start + params.gen_length),
+            answer=answer,
             base_sampler=sampler,
-            policy_state=PolicyState(policy, self.backend, mask_id, banned),
+            policy_state=PolicyState(policy, self.backend, mask_id, banned, surplus=grid.stop - answer.stop),
             end_ids=frozenset(end_ids),
             stop_at_eos=params.stop_at_eos and not infill,
             random=random,
@@ -111,14 +117,12 @@ class Processor:
             self.info.check_length(length)
             self.longest = length
 
-    def _constrain(
-        self, params: DecodeParams, grid: BlockGrid, mask_id: int, end_ids: tuple[int, ...], infill: bool
-    ) -> Callable[..., Any]:
+    def _bind(self, params: DecodeParams, grid: BlockGrid, mask_id: int, end_ids: tuple[int, ...], infill: bool) -> Any:
         if infill:
             raise ValueError("infilling takes no constraint")
         if not callable(getattr(params.constraint, "bind", None)):
             raise ValueError(f"constraint must be a dlmfast.Constraint, not {params.constraint!r}")
-        bound = params.constraint.bind(
+        return params.constraint.bind(
             gen_length=params.gen_length,
             block_length=grid.sub_block_length,
             vocab=self.info.vocab,
@@ -126,7 +130,6 @@ class Processor:
             end_ids=end_ids,
             banned_ids=params.banned_ids,
         )
-        return functools.partial(bound.apply, self.backend)
 
 
 def resolve_mask_id(info: ModelInfo, mask_id: int | None) -> int:

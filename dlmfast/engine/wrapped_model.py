@@ -14,7 +14,7 @@ from ..backends.cudnn import without_cudnn_attention
 from ..models import masked_lm
 from ..models.info import ModelInfo, unwrap
 from ..models.transformer import Transformer
-from ..utils.checks import token_id
+from ..utils.checks import OutsideVocabulary, token_id
 from .native_model import Query
 
 
@@ -77,7 +77,7 @@ class WrappedModel:
         except IndexError as error:
             if self.info.vocab is not None:
                 raise
-            raise ValueError(
+            raise OutsideVocabulary(
                 f"the model raised IndexError ({error}) on {ids.shape[1]} tokens with ids up to {largest}; "
                 "is an id outside its vocabulary, or the sequence too long?"
             ) from error

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .. import backends
-from ..utils.checks import integer
+from ..utils.checks import OutsideVocabulary, integer
 from .architecture import Architecture, read_architecture
 from .experts import Experts
 from .families import FAMILIES
@@ -185,6 +185,6 @@ class Transformer(nn.Module):
                 f"input_ids must be integers [batch, length], not {input_ids.dtype} {list(input_ids.shape)}"
             )
         if input_ids.min() < 0 or input_ids.max() >= self.arch.vocab:
-            raise ValueError(f"input_ids holds an id outside the vocabulary of {self.arch.vocab} tokens")
+            raise OutsideVocabulary(f"input_ids holds an id outside the vocabulary of {self.arch.vocab} tokens")
         if attention_mask is not None and getattr(attention_mask, "shape", None) != input_ids.shape:
             raise ValueError(f"attention_mask must be a tensor with the shape of input_ids, {list(input_ids.shape)}")

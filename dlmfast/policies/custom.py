@@ -55,7 +55,7 @@ class UserPolicy(BasePolicy):
                 return np.flatnonzero(chosen)
             cause = f"a mask of shape {list(chosen.shape)}"
         elif chosen.dtype.kind not in "iu":
-            cause = f"{answer!r}, which is neither bools nor integers"
+            cause = f"{' '.join(repr(answer).split()):.80}, which is neither bools nor integers"
         elif chosen.squeeze().ndim > 1:  # `nonzero()` gives [n, 1], which is as good as [n]
             cause = f"indices of shape {list(chosen.shape)}"
         elif len(outside := chosen[(chosen < 0) | (chosen >= length)]):

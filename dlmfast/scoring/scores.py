@@ -26,7 +26,6 @@ class Scores:
     is computed from the mass outside the token, so it still tells them apart where `confidence` rounds to 1.
 
     A policy also sees positions that are not masked. There `token` is -1, `entropy` is +inf and the rest is -inf.
-    Only a policy that names them in its `needs` gets `logits` and `kl`.
     """
 
     token: torch.Tensor
@@ -34,12 +33,20 @@ class Scores:
     margin: torch.Tensor
     entropy: torch.Tensor
     log_odds: torch.Tensor
-    logits: torch.Tensor | None = None  # [block, V], on the model's device
-    kl: torch.Tensor | None = None  # KL(the previous pass's distribution || this one's); +inf on a block's first pass
+
+    # These two are no fields, so that code may take every field for a tensor. A policy gets those in its `needs`.
+    logits = None  # type: torch.Tensor | None
+    kl = None  # type: torch.Tensor | None
 
     @property
     def masked(self) -> torch.Tensor:
         return self.token >= 0
+
+
+@dataclass(frozen=True, eq=False)
+class _ScoresWithNeeds(Scores):
+    logits: torch.Tensor | None = None  # [block, V], on the model's device
+    kl: torch.Tensor | None = None  # KL(the previous pass's distribution || this one's); +inf on a block's first pass
 
 
 class BlockScores(NamedTuple):
@@ -68,9 +75,12 @@ class BlockScores(NamedTuple):
 
     def as_tensors(self) -> Scores:
         """What a user's policy sees. These are copies, so it may edit or keep them."""
+        token = torch.from_numpy(self.token.copy())
         confidence, margin, entropy, log_odds = torch.from_numpy(self.values.copy())
+        if self.logits is None and self.kl is None:
+            return Scores(token, confidence, margin, entropy, log_odds)
         kl = None if self.kl is None else torch.from_numpy(self.kl)
-        return Scores(torch.from_numpy(self.token.copy()), confidence, margin, entropy, log_odds, self.logits, kl)
+        return _ScoresWithNeeds(token, confidence, margin, entropy, log_odds, self.logits, kl)
 
     def masked(self) -> np.ndarray:
         return np.flatnonzero(self.token >= 0)

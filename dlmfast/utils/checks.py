@@ -49,11 +49,15 @@ def one_of(what: str, value: Any, valid: Iterable[Any]) -> None:
         raise unknown(what, value, choices)
 
 
+class OutsideVocabulary(ValueError):
+    """An id that the model does not have."""
+
+
 def token_id(name: str, value: Any, vocab: int | None) -> int:
     """Returns `value` as a token id. `vocab` is None while the vocabulary's size is not known."""
     number = integer(name, value, most=2**62)
     if vocab is not None and number >= vocab:
-        raise ValueError(f"{name} {number} is outside the vocabulary of {vocab} tokens")
+        raise OutsideVocabulary(f"{name} {number} is outside the vocabulary of {vocab} tokens")
     return number
 
 
