@@ -58,7 +58,7 @@ def baseline(case, model, **options):
     )
 
 
-def as_foreign(case, function):
+def as_callable(case, function):
     """A callable that dlmfast knows nothing of, but for its device and Dream's shift."""
     function = functools.partial(function)
     function.device, function.model_type = case.prompts.device, "Dream" if case.shift else None
@@ -113,7 +113,9 @@ def test_cost_of_each_step(benchmark, keep, case, device, cache):
     benchmark.pedantic(lambda: comparison.time_once(["dlmfast"]), rounds=1)
     count = case.facts["answer"] // TOKENS_A_STEP
     steps = [after - before for before, after in zip(stamps[-count - 1 : -1], stamps[-count:], strict=True)]
-    decision = compare_decision("topk:k=4", case.facts["block"], case.model.arch.vocab, case.model.dtype, device, 1).run()
+    decision = compare_decision(
+        "topk:k=4", case.facts["block"], case.model.arch.vocab, case.model.dtype, device, 1
+    ).run()
     seconds = {"step": statistics.median(steps), "decision": decision["seconds"]["dlmfast"]}
     keep({**comparison.record(), **case.facts, "case": cache or "none", "seconds": seconds, "steps": steps})
 
@@ -142,8 +144,8 @@ def test_no_cache(run_comparison, case, device):
     variants = {
         "dlmfast": ours(case),
         "baseline": baseline(case, case.plain()),
-        "fused decision": ours(case, as_foreign(case, case.plain())),
-        "lean layer": ours(case, as_foreign(case, case.model)),
+        "fused decision": ours(case, as_callable(case, case.plain())),
+        "lean layer": ours(case, as_callable(case, case.model)),
     }
     extra = products_alone(case, variants["dlmfast"]) if device.type == "cpu" else {}
     compare_decodes(run_comparison, case, "no cache", variants, extra, rounds=1 if device.type == "cuda" else 2)

@@ -54,7 +54,7 @@ GAINS = {
         "baseline": ("baseline", None),
         "fused decision": ("+ fused decision, on masked rows", "baseline"),
         "lean layer": ("+ lean layer and matrix path", "fused decision"),
-        "dlmfast": ("+ narrow head and last layer (**dlmfast**)", "lean layer"),
+        "dlmfast": ("+ logits and last layer only at masked positions (**dlmfast**)", "lean layer"),
     },
     "dual cache": {
         "baseline": ("baseline with a dual cache", None),
@@ -65,7 +65,7 @@ GAINS = {
     },
     "masked LM": {
         "baseline": ("baseline", None),
-        "dlmfast": ("**dlmfast**: narrow head and last MLP, fused decision", "baseline"),
+        "dlmfast": ("**dlmfast**: logits and last MLP only at masked positions, fused decision", "baseline"),
     },
 }
 

@@ -128,6 +128,7 @@ def route(
             MEMBER_LANES=triton.next_power_of_2(group_size),
             CHOICE_LANES=triton.next_power_of_2(per_token),
             num_warps=1,
+            enable_fp_fusion=False,
         )
     return chosen, weights
 

@@ -11,7 +11,7 @@ from .. import policies
 from ..evaluation.display import number
 from . import analysis
 from .methods import Method, grouped
-from .stored import QuestionSet, Setup
+from .stored import AskedQuestions, Setup
 
 LEVEL = 0.05
 FEWEST_VARIANTS = 3  # of one policy, for an ablation table that the sweep file did not ask for
@@ -119,7 +119,7 @@ def _caveats(methods: list[Method]) -> Iterable[str]:
         yield f"Resumed with another batch size, which affects the figures per second: {', '.join(mixed)}."
 
 
-def _overview(methods: list[Method], names: dict[QuestionSet, str]) -> Iterable[Part]:
+def _overview(methods: list[Method], names: dict[AskedQuestions, str]) -> Iterable[Part]:
     tasks = list(grouped(methods, lambda method: method.first.questions))
     groups = [(names[task], 3) for task in tasks]
     rows, beside_quotes = [], []
@@ -147,7 +147,7 @@ def _ablations(methods: list[Method]) -> dict[str, list[Method]]:
     return tables
 
 
-def _ablation(name: str, methods: list[Method], names: dict[QuestionSet, str]) -> Iterable[Part]:
+def _ablation(name: str, methods: list[Method], names: dict[AskedQuestions, str]) -> Iterable[Part]:
     """A column for each setting that varies."""
     settings = {method: _settings(method, names) for method in methods}
     keys = list(dict.fromkeys(key for each in settings.values() for key in each))
@@ -169,7 +169,7 @@ def _ablation(name: str, methods: list[Method], names: dict[QuestionSet, str]) -
         yield _QUOTED
 
 
-def _settings(method: Method, names: dict[QuestionSet, str]) -> dict[str, str]:
+def _settings(method: Method, names: dict[AskedQuestions, str]) -> dict[str, str]:
     run = method.first
     name, given = policies.split(run.policy)
     values = {"task": names[run.questions], "gen_length": run.lengths[0], "block_length": run.lengths[1]}
@@ -231,7 +231,7 @@ def _trade_off(methods: list[Method], title: str) -> Iterable[Part]:
     yield Table(["policy", "variants", "AUP (accuracy under parallelism)"], rows)
 
 
-def _names(methods: Sequence[Method]) -> dict[QuestionSet, str]:
+def _names(methods: Sequence[Method]) -> dict[AskedQuestions, str]:
     """A task's name and size, and whatever else tells two sets of its questions apart."""
     sets, names = list(grouped(methods, lambda method: method.first.questions)), {}
     for questions in sets:

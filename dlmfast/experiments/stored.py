@@ -44,7 +44,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class QuestionSet:
+class AskedQuestions:
     """Runs are compared with each other only if all of this is equal too."""
 
     task: str
@@ -64,7 +64,7 @@ class StoredRun:
     summary: dict[str, Any]
     config: dict[str, Any]  # the stored one, with what its release did not know filled in
     setup: Setup
-    questions: QuestionSet
+    questions: AskedQuestions
     lengths: tuple[int, int]  # gen_length and block_length
     policy: str
     options: dict[str, str]  # the decoding options that are not at their default, without the seed
@@ -158,7 +158,7 @@ def _from_summary(folder: Path, summary: dict[str, Any]) -> StoredRun:
         summary=summary,
         config=config,
         setup=setup,
-        questions=QuestionSet(str(summary["task"]), *counts, *(str(config[name]) for name in names)),
+        questions=AskedQuestions(str(summary["task"]), *counts, *(str(config[name]) for name in names)),
         lengths=(int(config["gen_length"]), int(config["block_length"])),
         policy=summary["policy"],
         options=configs.method_options(config),
@@ -208,7 +208,7 @@ def _join_models(runs: Sequence[StoredRun]) -> None:
 
 def _join_generated(runs: Sequence[StoredRun]) -> None:
     """A seed also picks the generated puzzles and their shots, so runs of several seeds are made one question set."""
-    first: dict[tuple[QuestionSet, int], QuestionSet] = {}
+    first: dict[tuple[AskedQuestions, int], AskedQuestions] = {}
     for run in runs:
         dataset = run.summary.get("dataset")
         if isinstance(dataset, dict) and str(dataset.get("source")).startswith("generated with seed"):
