@@ -129,7 +129,7 @@ def test_throughput(run_comparison, keep, tmp_path, device, tiny, case):
             "LLM": directly,
         }
         clients.first_text.clear()
-        comparison = Comparison("server", {"case": case, "requests": len(bodies)}, variants, device, rounds=3)
+        comparison = Comparison("server", {"case": case, "requests": len(bodies)}, variants, device, rounds=9)
         run_comparison(comparison, warm_up=False)
         loaded, clients.first_text = clients.first_text, []
         for body in streamed[:16]:

@@ -92,6 +92,7 @@ def score_classes(
             scale,
             ROWS=together,
             TILE=tile,
+            maxnreg=128,  # left to itself, the assembler spills on sm_80 to fit more programs
             **options_for(together * tile),
         )
     return out

@@ -6,7 +6,6 @@ import json
 import pickle
 import random
 import re
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -16,8 +15,8 @@ import torch
 from support import BACKENDS, DATA, FAMILIES, Scripted, device_of, loaded, noise, random_prompts
 
 import dlmfast
-from dlmfast.automata.cache import Cache
 from dlmfast.policies import BUILT_IN
+from dlmfast.utils.lru import LruCache
 
 
 class Person(pydantic.BaseModel):
@@ -200,13 +199,14 @@ def test_equal_sources_are_built_once(monkeypatch):
 
 
 def test_the_cache_drops_the_least_recently_used():
-    cache = Cache(3 * Cache.OVERHEAD)
+    cache = LruCache(3)
     for key in "abcad":
         if cache.get(key) is None:
-            cache.put(key, types.SimpleNamespace(nbytes=0))
-    assert list(cache.entries) == ["c", "a", "d"]
-    cache.put("large", types.SimpleNamespace(nbytes=Cache.OVERHEAD))
-    assert list(cache.entries) == ["d", "large"]
+            cache.add(key, key, 1)
+    assert [cache.get(key) for key in "bcad"] == [None, "c", "a", "d"]
+    cache.add("d", "again", 1)
+    cache.add("large", "large", 2)
+    assert [cache.get(key) for key in ("c", "a", "d", "large")] == [None, None, "again", "large"]
 
 
 def test_the_tokenizers_end_token_ends_the_answer_of_a_model_that_names_none():

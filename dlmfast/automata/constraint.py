@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..utils import limits
 from ..utils.files import check_nesting, parse_json, too_deep
+from ..utils.lru import LruCache
 from .automaton import TokenAutomaton, too_large
-from .cache import CACHE
 from .vocabulary import Vocabulary, read_vocabulary
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # Each build may take MAX_CONSTRAINT_MEMORY, so only a few run at once.
 _builders = threading.BoundedSemaphore(4)
+_built: LruCache[bytes, Any] = LruCache(limits.MAX_CONSTRAINT_CACHE)
 
 
 class Constraint:
@@ -45,7 +46,7 @@ class Constraint:
         vocabulary = read_vocabulary(tokenizer)
         self._eos_id = vocabulary.eos_id
         self._key = hashlib.sha256(vocabulary.digest + f"{self._kind}{self._source}".encode()).digest()
-        self._automaton: TokenAutomaton = CACHE.get(self._key) or self._build(vocabulary)
+        self._automaton: TokenAutomaton = _built.get(self._key) or self._build(vocabulary)
 
     @property
     def source(self) -> dict[str, Any]:
@@ -68,10 +69,10 @@ class Constraint:
         ends = tuple(sorted(set(end_ids))) or (() if self._eos_id is None else (self._eos_id,))
         settings = (gen_length, min(block_length, gen_length), vocab, ends, tuple(sorted({mask_id, *banned_ids})))
         key = hashlib.sha256(self._key + repr(settings).encode()).digest()
-        bound = CACHE.get(key)
+        bound = _built.get(key)
         if bound is None:
             bound = BoundConstraint(self._automaton, *settings)
-            CACHE.put(key, bound)
+            _keep(key, bound)
         return bound
 
     def __eq__(self, other: object) -> bool:
@@ -89,9 +90,14 @@ class Constraint:
                 raise ValueError(f"constraints need {module}: pip install 'dlmfast[constraints]'")
         with _builders:
             # Another thread may have built it while this one waited.
-            automaton = CACHE.get(self._key) or _compile(self._kind, self._source, vocabulary)
-            CACHE.put(self._key, automaton)
+            automaton = _built.get(self._key) or _compile(self._kind, self._source, vocabulary)
+            _keep(self._key, automaton)
         return automaton
+
+
+def _keep(key: bytes, automaton: TokenAutomaton | BoundConstraint) -> None:
+    # Each is charged a megabyte beside its arrays, so that the number of entries is bounded too.
+    _built.add(key, automaton, automaton.nbytes + (1 << 20))
 
 
 def _read_source(regex: Any, json_schema: Any, choices: Any) -> tuple[str, str]:

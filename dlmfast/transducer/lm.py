@@ -16,7 +16,7 @@ from ..options import DEFAULT_BLOCK_LENGTH
 from ..utils.checks import integer, token_id
 from ..utils.files import StrPath
 from ..utils.limits import MAX_LENGTH, MAX_TEXT_LENGTH
-from .cache import Cache
+from ..utils.lru import LruCache
 from .diffusion import DiffusionModel
 from .fst import identity, read_transducer
 from .hypotheses import Hypotheses
@@ -79,8 +79,8 @@ class TransducedLM:
         token_id("the tokenizer's id", int(trie.ids.max()), info.vocab)
         function = _next_token_function(model, info, vocabulary, end_ids[0], block_length)
         self._search = Search(NextToken(function, trie.ids), trie, Determinizer(fst, trie.labels), beam)
-        self._prefixes: Cache[bytes, Prefix] = Cache(_PREFIX_CACHE_BYTES)
-        self._expansions: Cache[bytes, Expansion] = Cache(_EXPANSION_CACHE_BYTES)
+        self._prefixes: LruCache[bytes, Prefix] = LruCache(_PREFIX_CACHE_BYTES)
+        self._expansions: LruCache[bytes, Expansion] = LruCache(_EXPANSION_CACHE_BYTES)
         self._longest = 0  # no cached prefix is longer
 
     def logp_next(self, prefix: bytes) -> np.ndarray:

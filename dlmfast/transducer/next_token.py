@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .cache import Cache
+from ..utils.lru import LruCache
 
 Context = tuple[int, ...]
 
@@ -22,7 +22,7 @@ class NextToken:
 
     def __init__(self, function: Callable[[list[list[int]]], Any], ids: np.ndarray) -> None:
         self.function, self.ids, self.width = function, ids, int(ids.max()) + 1
-        self._cache: Cache[Context, np.ndarray] = Cache(_CACHE_BYTES)
+        self._cache: LruCache[Context, np.ndarray] = LruCache(_CACHE_BYTES)
 
     def __call__(self, contexts: list[Context]) -> Iterator[np.ndarray]:
         """For each context, float64 values in proportion to the probabilities of `ids`."""
