@@ -21,8 +21,8 @@ INTRODUCTION = """# Benchmarks
 
 METHOD = """## Method and limits
 
-- Contenders take turns within one run, and each figure is the best of its rounds. Compare figures within a table,
-  not across tables: the machine is shared, and its speed drifts.
+- The variants of a case take turns within one run, and each figure is the best of its rounds. Compare figures
+  within a table, not across tables: the machine is shared, and its speed drifts.
 - CPU figures are for one thread unless they say otherwise. Logits that fit in the CPU's caches stay there between
   rounds, as they would after the head's product. On a GPU, times come from events, and the L2 cache is flushed first.
 - `torch` is softmax, argmax and gather in the logits' dtype, as in LLaDA and DiCo; `torch float64` is Fast-dLLM's
@@ -35,6 +35,7 @@ METHOD = """## Method and limits
 - The baseline is `benchmarks/baseline.py`: our own plain eager model and loop, which do the work that the public
   decoders do. It is not their code.
 - Memory is the peak that torch's allocator sees above the weights.
+- The server's clients run on the same two cores as the server.
 - The real LLaDA and Dream weights have not been run. On a GPU, a vocabulary or row stride that is not a multiple of
   16 loses the 128-bit loads.
 
@@ -73,16 +74,15 @@ GAINS = {
 FEATURES = {
     "engine step": "A step of `Engine` with the dual cache",
     "engine": "The host's share of a step",
-    "int8": "int8 and 16-bit weights",
+    "int8": "int8 and 16-bit weights (bare numbers are nats of KL, bytes or seconds)",
     "families": "The block-causal and mixture-of-experts families",
     "lookahead": "Lookahead: forward passes by the number of drafts, and the cost of `auto`",
     "constraint": "A constraint's added work in a step",
-    "constrained sudoku": "Sudoku under a constraint",
     "transducer": "`TransducedLM`",
     "server": "The server",
     "server latency": "The server: time to the first text, and processor time",
 }
-NOT_THE_CASE = ("group", "device", "threads", "tiny", "failed", "seconds", "bytes", "values")
+NOT_THE_CASE = ("group", "device", "threads", "tiny", "bytes")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -95,7 +95,7 @@ def ms(seconds: float | None) -> str:
 
 
 def describe_case(record: Record) -> str:
-    facts = {name: value for name, value in record.items() if name not in NOT_THE_CASE}
+    facts = {name: value for name, value in record.items() if name not in NOT_THE_CASE and isinstance(value, str | int)}
     return ", ".join(str(value) if name in ("case", "model") else f"{name} {value}" for name, value in facts.items())
 
 

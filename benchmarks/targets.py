@@ -138,6 +138,9 @@ TARGETS = [
             ratio("fp32", f"int8, {target}"),
             ">=",
             goal,
+            limit="Our product is about as fast as oneDNN's packed int8 one; the int8 table has both."
+            if "vnni" in target
+            else "Widened to 16 bits, an exact product takes two instructions where fp32 takes one on half the values.",
         )
         for label, vectors, target, goal in (
             ("AVX-512 with VNNI", "native", "avx512_vnni", 3.5),
@@ -173,6 +176,7 @@ TARGETS = [
             ">=",
             90,
             "%",
+            limit="HTTP shares Python's interpreter lock with the engine, and the clients share the two cores.",
         )
         for way, variant in (("server", "server"), ("streaming server", "server, streaming"))
     ),
@@ -252,7 +256,15 @@ TARGETS = [
             ("H100: a", gpu("constraint", "ten fields", dtype="bfloat16")),
         )
     ),
-    Target("Host time of a step at batch 1", cpu("engine", "host time"), value("step", 1e3), "<=", 0.27, " ms"),
+    Target(
+        "Host time of a step at batch 1",
+        cpu("engine", "host time"),
+        value("step", 1e3),
+        "<=",
+        0.27,
+        " ms",
+        limit="The goal is a time, and comes from another processor.",
+    ),
     *(
         Target(
             f"Lookahead, {case} with `{policy}`: fewer passes with three drafts",
