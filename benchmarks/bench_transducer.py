@@ -3,6 +3,7 @@
 The cases with the Penn Treebank normaliser need pynini.
 """
 
+import itertools
 import math
 import runpy
 import time
@@ -55,16 +56,14 @@ class RandomModel:
         return rows
 
 
-def own_seconds(tokens, text, transducer=None):
-    """The processor time of each byte, without the model's."""
+def byte_times(tokens, text, transducer=None):
+    """Yields the processor time of each byte, without the model's."""
     model = RandomModel(len(tokens))
     lm = dlmfast.TransducedLM(model, tokens, transducer, BEAM, eos_id=len(tokens) - 1)
-    seconds = []
     for length in range(len(text)):
         started = time.process_time() - model.seconds
         assert lm.logp_next(text[:length])[text[length]] > -math.inf
-        seconds.append(time.process_time() - model.seconds - started)
-    return np.array(seconds)
+        yield time.process_time() - model.seconds - started
 
 
 def report(keep, case, values):
@@ -75,10 +74,13 @@ def report(keep, case, values):
 @pytest.mark.parametrize("vocab", [297, 1023, 5011, 50257])
 def test_bytes(keep, tiny, tokenizer, vocab):
     """The first tokens of GPT-2's vocabulary, which include all single bytes, and the end token."""
-    seconds = own_seconds([*token_bytes(tokenizer)[: vocab - 1], None], LONG_TEXT.encode()[: 20 if tiny else 1000])
-    # The text repeats, so the two stretches that are compared hold the same bytes.
-    count, later = len(seconds) // 4, 0 if tiny else 2 * (len(PARAGRAPH) + 1)
-    values = {"byte": seconds.mean(), "early": seconds[:count].mean(), "late": seconds[later:][:count].mean()}
+    tokens, text = [*token_bytes(tokenizer)[: vocab - 1], None], LONG_TEXT.encode()[: 20 if tiny else 1000]
+    # The text repeats, so the two stretches that are compared hold the same bytes. A second object takes the early
+    # ones in turn with the late ones, so that a drift in the machine's speed affects both alike.
+    times, later = byte_times(tokens, text), 0 if tiny else 2 * (len(PARAGRAPH) + 1)
+    before = list(itertools.islice(times, later))
+    late, early = zip(*zip(times, byte_times(tokens, text), strict=False), strict=True)
+    values = {"byte": np.mean([*before, *late]), "early": np.mean(early), "late": np.mean(late)}
     report(keep, f"{vocab} tokens", values)
 
 
@@ -86,7 +88,7 @@ def test_bytes(keep, tiny, tokenizer, vocab):
 def test_normalised(keep, tiny, tokenizer, normaliser):
     path, apply = normaliser
     text = apply(LONG_TEXT).encode()[: 20 if tiny else 1000]
-    report(keep, "Penn Treebank", {"byte": own_seconds(token_bytes(tokenizer), text, path).mean()})
+    report(keep, "Penn Treebank", {"byte": np.mean(list(byte_times(token_bytes(tokenizer), text, path)))})
 
 
 @pytest.mark.parametrize("normalised", [False, True])

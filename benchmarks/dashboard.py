@@ -103,7 +103,7 @@ def describe_figures(record: Record) -> str:
     figures = [f"{name}: {ms(time)} ms" for name, time in record.get("seconds", {}).items()]
     figures += [f"{name}: {size / 1e6:,.1f} MB" for name, size in record.get("bytes", {}).items()]
     values = record.get("values", {}).items()
-    figures += [f"{name}: {value:,.0f}" if value >= 1000 else f"{name}: {value:.3g}" for name, value in values]
+    figures += [f"{name}: {value:,.0f}" if value >= 1000 else f"{name}: {value:.4g}" for name, value in values]
     return "<br>".join(figures)
 
 
