@@ -16,6 +16,7 @@ from ..models.transformer import Transformer
 from ..options import EngineConfig
 from ..scoring.buffers import SamplerInput, SamplerOutput
 from ..scoring.scores import BlockScores
+from ..utils.allocator import keep_freed_memory
 from ..utils.checks import token_id
 from .kv_cache import make_cache
 from .native_model import NativeModel, Query
@@ -59,6 +60,8 @@ class ModelRunner:
             self.model = NativeModel(inner if native else _share_weights(inner), self.backend.name, self.cache, graphs)
         else:
             self.model = WrappedModel(model, info)
+        if info.device.type == "cpu":
+            keep_freed_memory()
 
     def run(self, states: list[State]) -> list[SequenceOutput]:
         """Scores the states with one forward pass, and one copy from the device to the host."""
