@@ -85,7 +85,14 @@ TARGETS = [
         "`cpu` `score`, fp32: speed over eager torch", FP32, ratio("torch", "dlmfast"), ">=", 10, limit=AT_THE_CEILING
     ),
     Target("`cpu` `score`, bf16: speed over eager torch", BF16, ratio("torch", "dlmfast"), ">=", 10),
-    Target("`cpu` `score`, fp32: time over a plain read", FP32, ratio("dlmfast", "read"), "<=", 1.5),
+    Target(
+        "`cpu` `score`, fp32: time over a plain read",
+        FP32,
+        ratio("dlmfast", "read"),
+        "<=",
+        1.5,
+        limit="Arithmetic, where memory is as fast as on AMD's Zen: each vector of logits takes 13 instructions.",
+    ),
     Target("`cpu` `score`, bf16: speed over `torch.compile`", BF16, ratio("torch.compile", "dlmfast"), ">=", 2.5),
     Target(
         "`cpu` `score`, fp32: two threads over one",

@@ -16,12 +16,21 @@ struct ExpSums {
   float excess;  // the largest d, or 0
 };
 
+// AMD's hardware prefetcher keeps up with this loop, so there our prefetches only cost time: over a tenth, on Zen 4.
+bool prefetching_rows_pays() {
+#if defined(__x86_64__)
+  return !__builtin_cpu_is("amd");
+#else
+  return true;
+#endif
+}
+
 struct Loops {
   // Copies n values into `chunk` as fp32, and returns their maximum.
   float (*widen)(const void* values, Dtype dtype, int n, float* chunk);
   float (*maximum)(const float* chunk, int n);
   int (*first_equal)(const float* chunk, int n, float value);
-  // Reads whole groups. Meanwhile it prefetches from `next` on, to hide memory behind arithmetic.
+  // Reads whole groups. Meanwhile it may prefetch from `next` on, to hide memory behind arithmetic.
   ExpSums (*exp_sums)(const void* values, Dtype dtype, int n, float reference, const void* next);
   // Replaces each value by exp((value - reference) * scale), and returns their sum. -inf gives exactly 0.
   double (*to_weights)(float* chunk, int n, float reference, float scale);

@@ -1,6 +1,6 @@
 // The loops of score.cpp, compiled once per target.
 
-template <Dtype dtype>
+template <Dtype dtype, bool kPrefetch>
 TARGET ExpSums exp_sums_as(const char* values, int n, float reference, uintptr_t next) {
   Floats mass = {}, moment = {};
   Ints excess = {};  // Positive floats have the order of their bits, and an integer maximum is the quicker.
@@ -8,7 +8,7 @@ TARGET ExpSums exp_sums_as(const char* values, int n, float reference, uintptr_t
   // than one does. `next` is an integer: it may lie past the row, which a prefetch tolerates and a pointer does not.
   constexpr int kBytes = bytes_of(dtype), kStreams = std::max(1, kStep * kBytes / 64);
   for (const char* end = values + n * kBytes; values < end; values += kStep * kBytes) {
-    for (int s = 0; s < kStreams; s++)
+    for (int s = 0; kPrefetch && s < kStreams; s++)
       __builtin_prefetch(reinterpret_cast<const void*>(next + s * (kChunk + kChunk / kStreams) * kBytes), 0, 2);
     next += kStep * kBytes / kStreams;
     // A step is summed apart, which keeps the long sums accurate with few registers. Adding to -0 costs nothing.
@@ -24,10 +24,15 @@ TARGET ExpSums exp_sums_as(const char* values, int n, float reference, uintptr_t
   return {total(mass), total(moment), highest((Floats)excess)};
 }
 
+template <bool kPrefetch>
+constexpr auto exp_sums_of(Dtype dtype) {
+  return dtype == Dtype::fp32   ? exp_sums_as<Dtype::fp32, kPrefetch>
+         : dtype == Dtype::fp16 ? exp_sums_as<Dtype::fp16, kPrefetch>
+                                : exp_sums_as<Dtype::bf16, kPrefetch>;
+}
+
 TARGET ExpSums exp_sums(const void* values, Dtype dtype, int n, float reference, const void* next) {
-  const auto run = dtype == Dtype::fp32   ? exp_sums_as<Dtype::fp32>
-                   : dtype == Dtype::fp16 ? exp_sums_as<Dtype::fp16>
-                                          : exp_sums_as<Dtype::bf16>;
+  const auto run = prefetching_rows_pays() ? exp_sums_of<true>(dtype) : exp_sums_of<false>(dtype);
   return run(static_cast<const char*>(values), n, reference, reinterpret_cast<uintptr_t>(next));
 }
 
