@@ -86,7 +86,7 @@ def time_decodes(tiny, targets):
         variants[name] = functools.partial(on_target, targets[0], tiled_model(config, dtype))
     facts = {"case": "decode", "simd": targets[0], "layers": config["n_layers"], "tokens_a_step": TOKENS_A_STEP}
     comparison = Comparison("int8", facts, variants, CPU)
-    for _ in range(1 if tiny else 2):  # the best of the rounds leaves out the cold one
+    for _ in range(1 if tiny else 4):  # the best of the rounds leaves out the cold one
         comparison.time_once(variants)
     return comparison.record()
 
@@ -96,10 +96,10 @@ def test_decode(benchmark, keep, tiny, vectors):
     available = _native.simd_targets()
     if vectors == "native":
         targets, env = [available[0], *({"avx512", "neon"} & set(available[1:]))], {}
-    elif "avx2" in available[1:]:
+    elif "avx2" in available:
         targets, env = ["avx2"], AVX2
     else:
-        pytest.skip("this processor has no AVX2, or nothing better")
+        pytest.skip("this processor has no AVX2")
     keep(benchmark.pedantic(in_new_process, (time_decodes, tiny, targets), {"env": env}) | {"vectors": vectors})
 
 
