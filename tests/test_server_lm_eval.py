@@ -1,7 +1,7 @@
 """lm-evaluation-harness as a client of the server."""
 
 import pytest
-from test_server import PUZZLE, SOLVED, serving
+from server_support import PUZZLE, SOLVED, serving
 
 lm_eval = pytest.importorskip("lm_eval")
 

@@ -15,6 +15,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..utils.limits import MAX_HEADER_BYTES
 from .errors import ApiError, json_response
 from .protocol import ChatBody, CompletionBody
 from .service import Service
@@ -94,8 +95,11 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, api_key: str | None = None) -> None:
         # The access log is off because a query string could hold a prompt.
         quiet: dict[str, Any] = {"log_level": "warning", "access_log": False}
+        # uvicorn would prefer httptools if that were installed, and then accept headers of any size.
+        parser: dict[str, Any] = {"http": "h11", "h11_max_incomplete_event_size": MAX_HEADER_BYTES}
+        unused: dict[str, Any] = {"lifespan": "off", "ws": "none", "proxy_headers": False}
         app = build_app(service, api_key)
-        super().__init__(uvicorn.Config(app, lifespan="off", ws="none", timeout_keep_alive=KEEP_ALIVE_SECONDS, **quiet))
+        super().__init__(uvicorn.Config(app, timeout_keep_alive=KEEP_ALIVE_SECONDS, **quiet, **parser, **unused))
         self.service, self._grace = service, GRACE_SECONDS
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from ..options import DecodeParams
 from ..text.completion import Completion, CompletionOutput, sample_seed
@@ -27,6 +28,15 @@ T = TypeVar("T")
 CONSTRAINT_BUILDERS = 4
 # nginx's status for a client that left before the response. It is only ever seen in the metrics.
 CLIENT_LEFT = 499
+
+
+class EventStream(StreamingResponse):
+    """Leaves out Starlette's two tasks that watch for a disconnect, since `Service` watches every request itself."""
+
+    media_type = "text/event-stream"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)
 
 
 class Service:
@@ -80,7 +90,7 @@ class Service:
         await job.wait()
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._stream(job, reply), headers=headers, media_type="text/event-stream")
+            return EventStream(self._stream(job, reply), headers=headers)
         while not all(completion.output for completion in completions):
             await job.wait()
         return json_response(await self._write(body, lambda: reply.whole(_outputs(job))))

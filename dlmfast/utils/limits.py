@@ -47,8 +47,9 @@ MAX_TENSORS = 1 << 18
 MAX_SAMPLES = 65_536
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1_000
-# One request to the server: its body; its answers, which are `n` times its prompts; its `block_length`; the length of
-# any other option that is a string or a list.
+# One request to the server: its headers; its body; its answers, which are `n` times its prompts; its `block_length`;
+# the length of any other option that is a string or a list.
+MAX_HEADER_BYTES = 64 << 10
 MAX_BODY_BYTES = 4 << 20
 MAX_SERVED_ANSWERS = 128
 MAX_SERVED_BLOCK_LENGTH = 1_024
