@@ -69,6 +69,11 @@ def judge(task, row, text, **options):
         ("J. K. Rowling", ["The answer is J.K. Rowling."], []),
         ("Washington, D.C.", ["It is Washington, D.C., of course."], []),
         ("A", ["It is type A."], ["It is a B."]),
+        ("x^2", ["It is $x^{2}$.", "x**2", "**x ^ 2**"], ["x + 2", "x/2"]),
+        ("2x + 1", ["The slope is 2x+1."], ["2x - 1", "2x/1"]),
+        ("a - b", ["It is a \u2212 b."], ["a + b"]),
+        ("x > 3", ["So x>3"], ["x < 3", "x = 3"]),
+        ("x-ray", ["An X ray."], []),
         ("C++", ["It is written in C++."], ["It is written in C."]),
         ("北京", ["中国的首都是北京。"], []),
         (

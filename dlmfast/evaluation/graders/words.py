@@ -14,7 +14,9 @@ LETTERS = string.ascii_uppercase
 _WRAPPING = "*`\"'\u201c\u201d\u2018\u2019 "
 
 # Chinese and Japanese have no spaces, so there each character is a word. "C++" and "-3.5" are one word each.
-_WORD = re.compile(r"[\u3040-\u9fff]|(?<!\w)-?\d+(?:[.,]\d+)*(?!\w)|[^\W_\u3040-\u9fff]+[+#]*")
+_WORD = re.compile(r"[\u3040-\u9fff]|(?<!\w)-?\d+(?:[.,]\d+)*(?!\w)|[^\W_\u3040-\u9fff]+(?:\+\+|#|\+(?![\w(]))?")
+# An operator that is no part of a word, as the hyphen of "x-ray" and the slash of "km/h" are.
+_FORMULA = re.compile(r"[\^=<>]|\w ?\+ ?\w|\b\d*[a-z] ?[*/-] ?(?:\d+|[a-z])\b")
 _DENIED_BEFORE = re.compile(
     r"\b(?:not|cannot|never|neither|nor|(?<!none other )than(?: \w+ and)?|unlike|instead of|n t|or)"
     r"(?: (?:be|in|a|an|the|think|really|actually|it|s|is))* $"
@@ -70,6 +72,8 @@ def asserts(text: str, gold: str) -> bool:
         return chosen_letter(text, [""] * len(LETTERS)) == "A"
     if not wanted.strip():
         return gold.strip() in text.split()
+    if _FORMULA.search(gold) and _as_formula(gold) not in _as_formula(text):
+        return False
     for sentence in sentences(text):
         # A comma ends a denial's reach: "If I am not mistaken, Paris".
         clauses = (
@@ -141,6 +145,12 @@ def _named_options(text: str, options: Sequence[str]) -> set[str]:
 def _is_same(option: str, text: str) -> bool:
     text = _without_emphasis(text, ())
     return (as_number(option) or normalize(_without_emphasis(option, ()))) == (as_number(text) or normalize(text))
+
+
+def _as_formula(text: str) -> str:
+    """With its operators, which `_words` drops, and without spacing, LaTeX's grouping or multiplication signs."""
+    text = re.sub(r"(?<=[\w)])\*\*(?=\d)", "^", normalize(text)).replace("\u2212", "-")
+    return re.sub(r"[\s{}$*\u00b7\u00d7]", "", text)
 
 
 def _words(text: str) -> str:
