@@ -32,6 +32,11 @@ def resolve(name: str, device: torch.device) -> Backend:
     return _cpu(device) if name == "cpu" else _triton(device)
 
 
+def default_name(device: torch.device) -> str:
+    """The back end for a model used outside an engine, which may be on any of torch's devices."""
+    return resolve("auto", device).name if device.type in ("cpu", "cuda") else "torch"
+
+
 def layer_ops(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
     """The back end's operations for a transformer layer, where it has them for this dtype; else the reference's."""
     if backend == "triton" and dtype != torch.float64:

@@ -45,8 +45,7 @@ class Int8Linear(nn.Module):
     def write_rows(self, start: int, weight: torch.Tensor) -> None:
         """Replaces the weights of the outputs from `start` on, in place, by these floats quantised."""
         device = self.weight.device
-        backend = backends.resolve("auto", device).name if device.type in ("cpu", "cuda") else "torch"
-        ops = backends.layer_ops(backend, device, weight.dtype)
+        ops = backends.layer_ops(backends.default_name(device), device, weight.dtype)
         height = max(1, PIECE // weight.shape[1])
         for first in range(0, len(weight), height):
             piece = weight[first : first + height].detach()

@@ -176,8 +176,7 @@ class Transformer(nn.Module):
         if not decoding.block_causal:
             # The official classes number the padding too.
             batch = batch._replace(positions=torch.from_numpy(order.ravel()).to(self.device))
-        backend = backends.resolve("auto", self.device).name if self.device.type in ("cpu", "cuda") else "torch"
-        return Output(self.logits(batch, backend).unflatten(0, input_ids.shape))
+        return Output(self.logits(batch, backends.default_name(self.device)).unflatten(0, input_ids.shape))
 
     def _check_ids(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -> None:
         if input_ids.ndim != 2 or not input_ids.numel() or input_ids.dtype not in (torch.int32, torch.int64):
