@@ -40,9 +40,10 @@ bench: .venv/.dev
 	mv build/cpu.json benchmarks/results/cpu.json
 	$(BIN)/python benchmarks/dashboard.py
 
+# Compiling every installed module takes pip minutes. Python compiles those that it imports, unless it may not keep them.
 .venv/.installed: INSTALL := .
 .venv/.dev: INSTALL := .[dev]
 .venv/.installed .venv/.dev: pyproject.toml setup.py constraints.txt $(CSRC)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e "$(INSTALL)"
+	$(BIN)/pip install -q $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile) -c constraints.txt -e "$(INSTALL)"
 	touch $@ .venv/.installed

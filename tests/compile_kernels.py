@@ -122,6 +122,7 @@ def mixtures():
         yield f"{'int8' if int8 else 'bf16'} experts {tokens}", functools.partial(run, tokens, int8)
 
 
+@functools.cache  # many cases launch the same compiled kernel
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])

@@ -24,6 +24,16 @@ def checkout(tmp_path):
     return shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=ignored)
 
 
+@pytest.fixture
+def quick_compiler(tmp_path, monkeypatch):
+    """Builds without optimising, in a fraction of the time. All other tests run the optimised build."""
+    for variable, default in (("CC", "cc"), ("CXX", "c++")):
+        script = tmp_path / f"quick-{default}"
+        script.write_text(f'#!/bin/sh\nexec {os.environ.get(variable, default)} "$@" -O0\n')
+        script.chmod(0o755)
+        monkeypatch.setenv(variable, str(script))
+
+
 def python(site, *arguments):
     # -S leaves out the editable install's import hook, which could supply what the wheel lacks.
     search = os.pathsep.join([str(site), *(path for path in sys.path if path.endswith("-packages"))])
@@ -43,7 +53,7 @@ def test_the_public_surface():
     assert sorted(dlmfast.__all__) == names.split() and all(getattr(dlmfast, name) for name in names.split())
 
 
-def test_a_wheel_built_from_the_sdist_is_whole(checkout, tmp_path):
+def test_a_wheel_built_from_the_sdist_is_whole(checkout, quick_compiler, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, checkout], check=True)
     wheel = next(tmp_path.glob("*.whl"))
     shipped = set(zipfile.ZipFile(wheel).namelist())
@@ -73,7 +83,7 @@ dlmfast.score(torch.ones(2), "cpu")
     assert "backend 'cpu' needs the C++ extension" in done.stderr.splitlines()[-1]
 
 
-def test_the_gpu_command_rehearsed_and_its_dashboard(checkout, tmp_path):
+def test_the_gpu_command_rehearsed_and_its_dashboard(checkout, quick_compiler, tmp_path):
     out, scripts = tmp_path / "out", checkout / "benchmarks"
     done = subprocess.run([sys.executable, scripts / "gpu_check.py", "--rehearse", "--out", out])
     assert done.returncode == 0, [log.read_text()[-2000:] for log in out.glob("*.log")]
