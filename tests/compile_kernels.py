@@ -1,4 +1,4 @@
-"""Compiles every kernel for a GPU that is not here, and prints what the machine code uses, as JSON.
+"""Compiles every kernel for a GPU that is not here, and prints what the compiled code uses, as JSON.
 
 The real launchers run, on CPU tensors of real shapes, so the kernels get the specialisation that the JIT would give
 them. Compiling fails under TRITON_INTERPRET, which is why test_triton_compile.py starts this as a process.
@@ -127,18 +127,16 @@ def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage, sass = (
-            subprocess.check_output(
-                [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True, stderr=subprocess.DEVNULL
-            )
-            for flag in ("-res-usage", "-sass")
-        )
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+    # PTX already fixes a load's width and a product's instruction, and disassembling takes as long as compiling.
+    ptx = kernel.asm["ptx"]
     return {
         "kernel": kernel.name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "loads": sorted(set(re.findall(r"LDG(?:STS)?\.E[.\w]*", sass))),
-        "matrix": sorted(set(re.findall(r"\b[HI]G?MMA", sass))),
+        "loads": sorted(set(re.findall(r"ld\.global[.\w]*|cp\.async\.c[ag]", ptx))),
+        "matrix": sorted(set(re.findall(r"mma(?:_async)?\.sync\.aligned\S*?\.(s8|bf16|f16|tf32)\b", ptx))),
         "shared": kernel.metadata.shared,
     }
 

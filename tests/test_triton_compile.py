@@ -8,6 +8,8 @@ import pytest
 
 # These read single values, not rows.
 SCALAR_READERS = {"classes_kernel", "decide_kernel", "group_kernel", "kl_merge_kernel", "route_kernel"}
+# PTX's loads of 128 bits: into registers, and into shared memory.
+WIDE_LOADS = {"ld.global.v4.b32", "cp.async.cg"}
 # What an sm_89 card, the smallest here, gives one program.
 SHARED_MEMORY = 99 * 1024
 
@@ -21,11 +23,11 @@ def test_kernels_compile_without_spills_and_load_128_bits(capability):
     assert [each for each in kernels if each["stack"]] == []
     assert [each for each in kernels if capability < 90 and each["shared"] > SHARED_MEMORY] == []
     for each in (each for each in kernels if each["kernel"] not in SCALAR_READERS):
-        assert any(".128" in load for load in each["loads"]) and "LDG.E.U16" not in each["loads"], each
+        assert WIDE_LOADS & set(each["loads"]) and "ld.global.b16" not in each["loads"], each
     for each in kernels:
         if each["kernel"].endswith("matmul_kernel") and each["case"].startswith("int8"):
-            assert each["matrix"] in (["IMMA"], ["IGMMA"]), each
+            assert each["matrix"] == ["s8"], each
         if each["kernel"] == "attention_kernel" or (
             each["kernel"].endswith("matmul_kernel") and "int8" not in each["case"]
         ):
-            assert each["matrix"] in (["HMMA"], ["HGMMA"]), each
+            assert each["matrix"] in (["bf16"], ["f16"]), each
