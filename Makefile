@@ -5,14 +5,16 @@ CSRC := $(wildcard csrc/*)
 OLD_TRANSFORMERS := .venv/transformers-4
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
-.PHONY: demo test lint test-cpp test-transformers-4 bench
+.PHONY: demo test test-slow lint test-cpp test-transformers-4 bench
 
 demo: .venv/.installed
 	$(BIN)/dlmfast demo
 
 # One thread for each worker, or they fight over the cores.
-test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+test: MARKS := not slow
+test-slow: MARKS := slow
+test test-slow: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "$(MARKS)"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

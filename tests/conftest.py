@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -35,7 +36,23 @@ hypothesis.settings.register_profile("seeded", derandomize=True, database=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+# The longest tests start first, so that no worker is left to finish them alone.
+LONGEST = ("test_packaging.py", "test_triton_compile.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make many lasting objects, which the garbage collector would walk again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

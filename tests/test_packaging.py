@@ -85,6 +85,7 @@ dlmfast.score(torch.ones(2), "cpu")
 
 def test_the_gpu_command_rehearsed_and_its_dashboard(checkout, quick_compiler, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # it is only a baseline here, and takes minutes to set up
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # as in a user's shell; test_backends.py has that doctor
     out, scripts = tmp_path / "out", checkout / "benchmarks"
     done = subprocess.run([sys.executable, scripts / "gpu_check.py", "--rehearse", "--out", out])
     assert done.returncode == 0, [log.read_text()[-2000:] for log in out.glob("*.log")]

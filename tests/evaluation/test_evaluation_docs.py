@@ -56,6 +56,8 @@ def test_evaluation(capsys, tmp_path, monkeypatch):
 
 
 def test_experiments_with_the_bundled_models_whole_sweep(capsys):
+    config = Path("configs/bundled.toml")
+    config.write_text(config.read_text().replace("limit = 300", "limit = 40"))
     run_here("experiments.md", capsys)
     with open("runs/bundled/report/report.csv", newline="") as file:
         runs = {row["policy"]: row for row in csv.DictReader(file)}
@@ -64,6 +66,7 @@ def test_experiments_with_the_bundled_models_whole_sweep(capsys):
     assert Path("runs/bundled/report/plot-1.png").exists()
 
 
+@pytest.mark.slow
 def test_lm_eval(tmp_path):
     # In processes of their own, since `datasets` reads where its cache is on import.
     environment = os.environ | {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}

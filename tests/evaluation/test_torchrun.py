@@ -68,6 +68,7 @@ def test_two_nodes_lose_a_worker_and_one_node_resumes(capsys):
     assert outcomes("out") == outcomes("alone")
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_after_the_first_worker_dies(capsys):
     ((status, said),) = torchrun([*EVAL, "--out", "out"], 2, options=["--max-restarts=1"], DIE_RANK="0", DIE_AT="45")
     assert status == 0 and "samples were in out already" in said, said
@@ -75,6 +76,7 @@ def test_torchrun_restarts_after_the_first_worker_dies(capsys):
     assert outcomes("out") == outcomes("alone")
 
 
+@pytest.mark.slow
 def test_a_sweep_on_two_nodes_goes_on_past_a_failure(capsys):
     grid = f'model = {json.dumps(LLADA)}\ntask = ["qa", "sudoku"]\nlimit = 5\ngen_length = 8\npolicy = ["topk", "dico"]'
     Path("grid.toml").write_text(grid)
@@ -88,6 +90,7 @@ def test_a_sweep_on_two_nodes_goes_on_past_a_failure(capsys):
         assert workers(Path("out", alone.name)) == {"0": 3, "1": 2}
 
 
+@pytest.mark.slow
 def test_nodes_without_a_shared_folder_are_told_so(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     results = torchrun(["eval", "--task", "sudoku", "--out", "out"], 1, 1, folders=[tmp_path, tmp_path / "elsewhere"])
