@@ -31,7 +31,7 @@ test-cpp:
 # The official LLaDA and Dream classes need transformers 4, so the oldest release that we support is tested too.
 # Plugins are off, because the newer hub library registers one that the older lacks.
 test-transformers-4: .venv/.dev
-	test -d $(OLD_TRANSFORMERS) || $(BIN)/pip install -q --no-deps --target $(OLD_TRANSFORMERS) \
+	test -d $(OLD_TRANSFORMERS) || $(BIN)/pip install -q --no-compile --no-deps --target $(OLD_TRANSFORMERS) \
 	    transformers==4.46.2 tokenizers==0.20.3 huggingface-hub==0.36.2 peft==0.13.2 accelerate==1.1.1
 	PYTHONPATH=$(OLD_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 	    $(BIN)/pytest -q tests/test_load.py tests/test_foreign_models.py tests/test_cli.py

@@ -49,6 +49,7 @@ def test_auto_warns_once_and_uses_the_reference_if_a_kernel_fails(monkeypatch, f
     assert len([each for each in caught if "dlmfast" in str(each.message)]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 def test_doctor_passes_here(capsys):
     assert main(["doctor"]) == 0

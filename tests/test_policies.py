@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 import subprocess
 import sys
@@ -25,12 +26,20 @@ CASES += KLASS_CASES
 TRITON_CASES += KLASS_CASES if HAS_GPU else [min(KLASS_CASES, key=lambda case: case["steps"])]
 
 
+@functools.lru_cache(2)
+def remembering_chain(**settings):
+    """The chain is most of a case's time, and each back end in turn asks it for the same logits."""
+    chain = Chain(**settings)
+    return functools.cache(lambda ids: chain(torch.tensor([ids])).logits)
+
+
 def check_case(case, backend):
-    chain, device, calls = Chain(**case["chain"]), device_of(backend), []
+    logits, device, calls = remembering_chain(**case["chain"]), device_of(backend), []
 
     def model(ids):
         calls.append(ids)
-        return chain(ids.cpu()).logits.to(device)
+        (row,) = ids.tolist()
+        return logits(tuple(row)).to(device, copy=True)
 
     prompt = torch.tensor(case["prompt"], device=device)
     lengths = case["gen_length"], case["block_length"]
