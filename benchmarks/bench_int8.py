@@ -25,7 +25,7 @@ from dlmfast import _native, bundled
 from dlmfast.backends import layer_cpu
 from dlmfast.bench.comparison import Comparison
 from dlmfast.models.families import FAMILIES
-from dlmfast.models.forward_batch import ForwardBatch, Segment, pack
+from dlmfast.models.forward_batch import Segment, forward_batch, pack
 from dlmfast.models.linear import Linear
 from dlmfast.models.synthetic import LLADA_8B, RandomWeights, llada_config
 from dlmfast.models.transformer import Transformer
@@ -154,9 +154,7 @@ def as_q8_0(x):
 
 def causal_log_probabilities(model, ids):
     """SmolLM2 was trained to attend to earlier tokens only."""
-    positions = np.arange(len(ids))
-    arrays = pack([Segment(np.array(ids), 0, positions + 1, positions)])
-    batch = ForwardBatch(*map(torch.from_numpy, arrays), (len(ids), len(ids)))
+    batch = forward_batch(pack([Segment(np.array(ids), 0, len(ids), range(len(ids)), block_length=1)]), model.device)
     return model.logits(batch, "cpu").float().log_softmax(1)
 
 

@@ -23,7 +23,13 @@ MAX_SPLITS = 16
 STAGES = 3
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit
+def first_part(segment: tl.tensor, first_query: tl.tensor, short: int) -> tl.tensor:
+    """A split segment's first row of the scratch. Both bounds leave room for all earlier ones, so the lower does."""
+    return tl.minimum(first_query, segment * short)
+
+
+@triton.jit(do_not_specialize=["slots", "short"])
 def attention_kernel(
     out_ptr: tl.tensor,
     parts_ptr: tl.tensor,
@@ -32,8 +38,10 @@ def attention_kernel(
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     spans_ptr: tl.tensor,
+    slot_table_ptr: tl.tensor,
     key_counts_ptr: tl.tensor,
     slots: int,
+    short: int,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -46,10 +54,9 @@ def attention_kernel(
 ) -> None:
     await_inputs(OVERLAP)
     kv_head, segment = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    span_ptr = spans_ptr + 6 * segment
+    span_ptr = spans_ptr + 3 * segment
     first_query, queries = tl.load(span_ptr), tl.load(span_ptr + 1).to(tl.int32)
-    first_slot, own_start = tl.load(span_ptr + 2).to(tl.int32), tl.load(span_ptr + 3).to(tl.int32)
-    own_stop, own_slot = own_start + tl.load(span_ptr + 4).to(tl.int32), tl.load(span_ptr + 5).to(tl.int32)
+    table_ptr = slot_table_ptr + tl.load(span_ptr + 2)
     splits = tl.where(queries <= SHORT, SPLITS, 1)
     tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     if tile * ROWS < queries * GROUP:
@@ -69,7 +76,7 @@ def attention_kernel(
         total = tl.zeros((ROWS, LANES), tl.float32)
         for start in range(bound(split * share), bound(stop), KEYS):
             key = start + tl.arange(0, KEYS)
-            slot = key + tl.where((key >= own_start) & (key < own_stop), own_slot - own_start, first_slot)
+            slot = tl.load(table_ptr + key, mask=key < stop, other=0)
             offsets, present = slot[:, None] * HEAD_DIM + lane, (key < stop)[:, None] & (lane < HEAD_DIM)
             k = tl.load(keys_ptr + head_offset + offsets, mask=present, other=0.0)
             v = tl.load(values_ptr + head_offset + offsets, mask=present, other=0.0)
@@ -84,17 +91,18 @@ def attention_kernel(
         if splits == 1:
             store(out_ptr + at, total, inside)
         else:
-            part = ((segment * SHORT + query) * HEADS + head) * SPLITS + split
+            part = ((first_part(segment, first_query, short) + query) * HEADS + head) * SPLITS + split
             tl.store(parts_ptr + part[:, None] * HEAD_DIM + lane, total, mask=inside)
             tl.store(log_sums_ptr + part, peak + tl.log2(mass), mask=query < queries)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["short"])
 def merge_kernel(
     out_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     log_sums_ptr: tl.tensor,
     spans_ptr: tl.tensor,
+    short: int,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     LANES: tl.constexpr,
@@ -104,11 +112,11 @@ def merge_kernel(
 ) -> None:
     await_inputs(OVERLAP)
     segment = tl.program_id(1).to(tl.int64)
-    first_query, queries = tl.load(spans_ptr + 6 * segment), tl.load(spans_ptr + 6 * segment + 1)
+    first_query, queries = tl.load(spans_ptr + 3 * segment), tl.load(spans_ptr + 3 * segment + 1)
     if (queries <= SHORT) & (tl.program_id(0) * ROWS < queries * HEADS):
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]  # one head of one query
         lane = tl.arange(0, LANES)[None, None, :]
-        part = (segment * SHORT * HEADS + row) * SPLITS + tl.arange(0, SPLITS)[None, :, None]
+        part = (first_part(segment, first_query, short) * HEADS + row) * SPLITS + tl.arange(0, SPLITS)[None, :, None]
         inside = (row < queries * HEADS) & (lane < HEAD_DIM)
         log_sums = load(log_sums_ptr + part, row < queries * HEADS)
         parts = load(parts_ptr + part * HEAD_DIM + lane, inside)
@@ -120,8 +128,10 @@ def merge_kernel(
 class Attention:
     """Takes the `ForwardBatch` fields of these names. The rows of padding tokens are left unwritten."""
 
-    def __init__(self, spans: torch.Tensor, key_counts: torch.Tensor, max_queries: int) -> None:
-        self.spans, self.key_counts, self.max_queries = spans, key_counts, max_queries
+    def __init__(
+        self, spans: torch.Tensor, slot_table: torch.Tensor, key_counts: torch.Tensor, max_queries: int
+    ) -> None:
+        self.spans, self.slot_table, self.key_counts, self.max_queries = spans, slot_table, key_counts, max_queries
 
     def __call__(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         """Contiguous queries [T, heads, head_dim], keys and values [KV heads, slots, head_dim] -> [T, all heads]."""
@@ -136,7 +146,7 @@ class Attention:
         tiles = max(triton.cdiv(self.max_queries * group, tile), triton.cdiv(short * group, tile) * splits)
 
         out = queries.new_empty((tokens, heads * head_dim))
-        parts = queries.new_empty((segments, SHORT.value, heads, splits, head_dim), dtype=torch.float32)
+        parts = queries.new_empty((min(tokens, segments * short), heads, splits, head_dim), dtype=torch.float32)
         log_sums = queries.new_empty(parts.shape[:-1], dtype=torch.float32)
         shared = {"HEADS": heads, "HEAD_DIM": head_dim, "LANES": lanes, "SPLITS": splits, **overlap_options(out.device)}
         with launching(out.device):
@@ -148,8 +158,10 @@ class Attention:
                 keys,
                 values,
                 self.spans,
+                self.slot_table,
                 self.key_counts,
                 slots,
+                short,
                 SCALE=math.log2(math.e) / math.sqrt(head_dim),
                 GROUP=group,
                 ROWS=tile,
@@ -159,6 +171,6 @@ class Attention:
             )
             rows = max(1, 2048 // (splits * lanes))
             merge_kernel[triton.cdiv(short * heads, rows), segments](
-                out, parts, log_sums, self.spans, ROWS=rows, **shared
+                out, parts, log_sums, self.spans, short, ROWS=rows, **shared
             )
         return out

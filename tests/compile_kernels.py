@@ -86,7 +86,7 @@ def layers():
             cos, slots = torch.empty(32, 64, dtype=dtype if name == "dream" else None), torch.zeros(32).long()
             norms = x[:2, :128] if name == "dream" else None
             queries = ops.rope(x.new_empty(32, (heads + 2 * kv_heads) * 128), cos, cos, 128, cache, slots, norms)
-            ops.Attention(torch.zeros(1, 6).long(), slots, 32)(queries, *cache)
+            ops.Attention(torch.zeros(1, 3).long(), slots.int(), slots, 32)(queries, *cache)
             ops.quantize(x)
             for int8 in (False, True):
                 ops.add_norm(x, x, x[0], 1e-5, int8)

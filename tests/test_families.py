@@ -19,7 +19,7 @@ from dlmfast.evaluation.flops import read_shape
 from dlmfast.models import synthetic
 from dlmfast.models.architecture import read_architecture
 from dlmfast.models.experts import expert_ops
-from dlmfast.models.forward_batch import ForwardBatch, Segment, pack
+from dlmfast.models.forward_batch import Segment, forward_batch, pack
 from dlmfast.models.info import describe
 
 FOLDER = DATA / "families"
@@ -41,9 +41,7 @@ def blocks_of_4(name):
 
 
 def run(model, backend, segment, cache=None):
-    tensors = [torch.from_numpy(array).to(model.device) for array in pack([segment])]
-    batch = ForwardBatch(*tensors, (len(segment.tokens), len(segment.logit_offsets)), cache)
-    return model.logits(batch, backend).cpu()
+    return model.logits(forward_batch(pack([segment]), model.device, cache), backend).cpu()
 
 
 def changed(tmp_path, name, to=None, **changes):
@@ -66,10 +64,10 @@ def test_logits_match_upstream_alone_and_padded(name):
 @pytest.mark.parametrize("name", ["sdar-tiny", "llada2-tiny"])
 def test_a_pass_without_logits_fills_an_exact_cache(name, backend):
     model, ids = model_of(name, backend), OFFICIAL[f"{name}.input_ids"][0].numpy()
-    arch, counts = model.arch, model.arch.decoding.key_counts(np.arange(12), 12, 4, 0)
+    arch, slots = model.arch, np.arange(12, 0, -1)
     cache = torch.full((arch.layers, 2, arch.kv_heads, 13, arch.head_dim), torch.nan, device=model.device)
-    assert run(model, backend, Segment(ids[:8], 0, counts[:8], np.arange(0), 1), cache).shape == (0, arch.vocab)
-    logits = run(model, backend, Segment(ids[8:12], 8, counts[8:], np.array([1, 3]), 1), cache)
+    assert run(model, backend, Segment(ids[:8], 0, 8, [], slots[:8], 4), cache).shape == (0, arch.vocab)
+    logits = run(model, backend, Segment(ids[8:12], 8, 12, [1, 3], slots, 4), cache)
     torch.testing.assert_close(logits, OFFICIAL[f"{name}.logits"][0, [9, 11]], atol=1e-3, rtol=0)
 
 

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from support import BACKENDS, device_of, interpreted, noise
@@ -11,7 +10,6 @@ from dlmfast import backends
 from dlmfast.backends import int8_reference, layer_reference
 from dlmfast.backends.cudnn import without_cudnn_attention
 from dlmfast.backends.reference import TorchBackend
-from dlmfast.models.forward_batch import ForwardBatch, Segment, pack
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 every_kernel = pytest.mark.parametrize("backend", BACKENDS[1:])
@@ -58,48 +56,6 @@ def test_rope(backend, dtype, heads, kv_heads, head_dim, turning, normed):
         return ops.rope(packed, angles.cos(), angles.sin(), head_dim, *target, norms, 1e-6), cache
 
     assert_close(*kernels_and_reference(backend, dtype, compute), dtype)
-
-
-def segment(start, length, key_counts, first_slot, private_slot=None):
-    return Segment(np.zeros(length), start, key_counts, np.arange(length), first_slot, private_slot)
-
-
-SEGMENTS = {
-    "equal rows": [segment(20, 5, 30, 1), segment(20, 5, 30, 41), segment(20, 5, 30, 81), segment(20, 5, 30, 200)],
-    "ragged, whole and cached": [segment(0, 75, 75, 300), segment(190, 9, 260, 1), segment(0, 1, 1, 290)],
-    "block-causal": [segment(60, 12, np.repeat([64, 68, 72], 4), 7), segment(0, 80, np.arange(80) // 8 * 8 + 8, 100)],
-    "drafts": [segment(62, 4, 70, 1), segment(62, 4, 70, 1, 100), segment(62, 4, 66, 1, 104)],
-}
-
-
-@pytest.mark.parametrize("backend", BACKENDS[::2])
-@pytest.mark.parametrize(
-    ("dtype", "heads", "kv_heads", "head_dim"),
-    [(torch.float32, 2, 2, 8), (torch.float16, 3, 1, 24), (torch.bfloat16, 7, 1, 128)],
-)
-@pytest.mark.parametrize("case", SEGMENTS)
-def test_attention_follows_its_definition(backend, dtype, heads, kv_heads, head_dim, case):
-    segments, device = SEGMENTS[case], device_of(backend)
-    tokens = sum(len(each.tokens) for each in segments)
-    arrays = pack(segments, (tokens + 3, tokens, len(segments) + 1))
-    batch = ForwardBatch(*(torch.from_numpy(array).to(device) for array in arrays), (96, 96))
-    queries, filled = noise(tokens + 3, heads, head_dim).to(dtype), noise(2, kv_heads, 400, head_dim, seed=1).to(dtype)
-
-    # Every slot that no query may read holds NaN.
-    cache, expected = torch.full_like(filled, math.nan), []
-    for each in segments:
-        slots = each.first_slot + torch.arange(np.max(each.key_counts))
-        if each.private_slot is not None:
-            slots[each.start : each.start + len(each.tokens)] = each.private_slot + torch.arange(len(each.tokens))
-        cache[:, :, slots] = filled[:, :, slots]
-        for count in np.broadcast_to(each.key_counts, len(each.tokens)):
-            keys, values = filled[:, :, slots[:count]].double().repeat_interleave(heads // kv_heads, dim=1)
-            scores = keys @ queries[len(expected)].double()[..., None] / math.sqrt(head_dim)
-            expected.append((scores.softmax(1) * values).sum(1).flatten())
-
-    attention = backends.layer_ops(backend, device, dtype).Attention(batch.spans[0], batch.key_counts, 96)
-    actual = attention(queries.to(device), *cache.to(device))
-    assert_close(actual[:tokens].cpu().double(), torch.stack(expected), dtype)
 
 
 @every_kernel

@@ -14,7 +14,7 @@ from dlmfast.backends import layer_gpu
 from dlmfast.diagnostics.decode_check import check_rounded
 from dlmfast.engine.sampler import Sampler
 from dlmfast.kernels import attention
-from dlmfast.models.forward_batch import ForwardBatch, Segment, pack
+from dlmfast.models.forward_batch import Segment, forward_batch, pack
 from dlmfast.models.synthetic import DREAM_7B, LLADA_8B, dream_config, llada_config, random_model
 from dlmfast.scoring.buffers import Banned, SamplerInput
 
@@ -44,8 +44,8 @@ class Launches(TorchDispatchMode):
 def cached_pass(model, keys, queries):
     arch = model.arch
     cache = torch.empty(arch.layers, 2, arch.kv_heads, 1 + keys, arch.head_dim, dtype=model.dtype, device=DEVICE)
-    arrays = pack([Segment(np.arange(queries), keys - queries, keys, np.arange(queries), 1)])
-    batch = ForwardBatch(*(torch.from_numpy(array).to(DEVICE) for array in arrays), (queries, queries), cache)
+    arrays = pack([Segment(np.arange(queries), keys - queries, keys, range(queries), 1 + np.arange(keys))])
+    batch = forward_batch(arrays, DEVICE, cache)
     return lambda: model.logits(batch, "triton")
 
 
@@ -63,7 +63,8 @@ def test_cached_steps_call_no_torch_attention_and_give_the_references_tokens(mon
 def test_attention_fills_the_gpu_at_batch_1(monkeypatch, heads, kv_heads):
     queries, cache = (torch.empty(size, dtype=torch.bfloat16) for size in ((32, heads, 128), (2, kv_heads, 1000, 128)))
     with Launches(monkeypatch) as launches:
-        layer_gpu.Attention(torch.zeros(1, 6).long(), torch.full((32,), 1000), 32)(queries, *cache)
+        table = torch.arange(1000).int()
+        layer_gpu.Attention(torch.zeros(1, 3).long(), table, torch.full((32,), 1000), 32)(queries, *cache)
     assert math.prod(dict(launches.kernels)["attention_kernel"]) >= 128
 
 
@@ -109,8 +110,8 @@ def test_rounded_decodes_stay_close_to_fp32(backend, weights):
 def test_an_int8_pass_follows_the_integer_reference():
     model, ids = random_model(dream_config(48, 2, 2, 1, 72, 99), int8=True), np.arange(6)
     arrays = pack([Segment(ids, 0, 6, ids[2:])])
-    expected = model.logits(ForwardBatch(*map(torch.from_numpy, arrays), (6, 4)), "torch")
-    batch = ForwardBatch(*(torch.from_numpy(array).to(DEVICE) for array in arrays), (6, 4))
+    expected = model.logits(forward_batch(arrays, model.device), "torch")
+    batch = forward_batch(arrays, DEVICE)
     # A float that differs in its last bit can move one integer by 1.
     torch.testing.assert_close(model.to(DEVICE).logits(batch, "triton").cpu(), expected, rtol=0, atol=0.1)
 

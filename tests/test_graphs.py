@@ -129,7 +129,7 @@ def test_buffers_and_graphs_are_reused_across_calls_with_one_read_a_step(monkeyp
 
     def addresses():
         runner = graphs._idle[model]
-        return [runner.kv_cache.data_ptr(), *(each.inputs.data_ptr() for each in runner.captured.values())]
+        return [runner.kv_cache.data_ptr(), runner.inputs.data_ptr(), len(runner.captured)]
 
     with torch.inference_mode():
         dlmfast.decode(model, random_prompts(6), backend="triton", graphs=True, **options)

@@ -10,16 +10,15 @@ from support import BACKENDS, CHECKPOINTS, FAMILIES, interpreted, random_prompts
 
 import dlmfast
 from dlmfast.models import linear
-from dlmfast.models.forward_batch import ForwardBatch, Segment, pack
+from dlmfast.models.forward_batch import Segment, forward_batch, pack
 from dlmfast.models.synthetic import dream_config, random_model
 from dlmfast.policies import BUILT_IN
 
 OFFICIAL = load_file(CHECKPOINTS / "logits.safetensors")
 
 
-def forward_batch(model, segment, cache=None):
-    tensors = [torch.from_numpy(array).to(model.device) for array in pack([segment])]
-    return ForwardBatch(*tensors, (len(segment.tokens), len(segment.logit_offsets)), cache)
+def batch_of(model, segment, cache=None):
+    return forward_batch(pack([segment]), model.device, cache)
 
 
 def assert_official(actual, expected):
@@ -42,7 +41,7 @@ def test_logits_match_the_official_classes(name):
 def test_logits_through_the_layer_kernels(name, dtype):
     model = copy.deepcopy(tiny(name, "triton")).to(dtype)
     ids, expected = OFFICIAL[f"{name}.single.input_ids"][0].numpy(), OFFICIAL[f"{name}.single.logits"][0]
-    batch = forward_batch(model, Segment(ids, 0, len(ids), np.arange(len(ids))))
+    batch = batch_of(model, Segment(ids, 0, len(ids), np.arange(len(ids))))
     fused, unfused = ((model.logits(batch, ops).float().cpu() - expected).norm() for ops in ("triton", "torch"))
     assert fused <= max(1.5 * unfused, 1e-5 * expected.norm())
     assert fused <= max(20 * torch.finfo(dtype).eps, 1e-5) * expected.norm()
@@ -55,9 +54,10 @@ def test_cached_logits_match_fast_dllm(backend, mode):
     before, after = (OFFICIAL[f"llada-tiny.cache.{key}"][0].numpy() for key in ("fill_ids", "input_ids"))
     arch, stop = model.arch, len(before) if mode == "prefix" else end
     cache = torch.full((arch.layers, 2, arch.kv_heads, 3 + len(before), arch.head_dim), torch.nan, device=model.device)
-    model.logits(forward_batch(model, Segment(before, 0, len(before), np.arange(1), 3), cache), backend)
-    cached = Segment(after[start:stop], start, len(after), np.arange(stop - start), 3)
-    logits = model.logits(forward_batch(model, cached, cache), backend)
+    slots = 3 + np.random.default_rng(0).permutation(len(before))
+    model.logits(batch_of(model, Segment(before, 0, len(before), [0], slots), cache), backend)
+    cached = Segment(after[start:stop], start, len(after), range(stop - start), slots)
+    logits = model.logits(batch_of(model, cached, cache), backend)
     assert_official(logits, OFFICIAL[f"llada-tiny.cache.{mode}_logits"][0])
 
 

@@ -46,7 +46,7 @@ def _float_results(ops: Any, device: torch.device, dtype: torch.dtype) -> Iterat
     yield "SwiGLU", ops.swiglu(packed)
     yield "matrix product", ops.linear(packed, (random_tensor(80, 8 * HEAD_DIM) / 32).to(device, dtype), None)
 
-    # Two segments over a cache of 300 slots. The second keeps its own keys apart, and its queries see unequal spans.
+    # Two segments over a cache of 300 slots. The second shares 40 of them, and its queries see unequal spans.
     angles, cache = (
         random_tensor(TOKENS, HEAD_DIM // 2).to(device),
         random_tensor(2, 2, 300, HEAD_DIM).to(device, dtype),
@@ -55,9 +55,10 @@ def _float_results(ops: Any, device: torch.device, dtype: torch.dtype) -> Iterat
     queries = ops.rope(packed, angles.cos(), angles.sin(), HEAD_DIM, cache, slots)
     yield "RoPE queries", queries
     yield "cached keys and values", cache
-    spans = torch.tensor([[0, 3, 1, 147, 3, 148], [3, 3, 200, 40, 3, 297]], device=device)
+    spans = torch.tensor([[0, 3, 0], [3, 3, 190]], device=device)
+    slot_table = torch.tensor([*range(1, 191), *range(1, 41), 297, 298, 299, 200], dtype=torch.int32, device=device)
     key_counts = torch.tensor([190, 190, 190, 42, 42, 44], device=device)
-    yield "attention", ops.Attention(spans, key_counts, 3)(queries, *cache)
+    yield "attention", ops.Attention(spans, slot_table, key_counts, 3)(queries, *cache)
 
 
 def _quantized_results(

@@ -8,21 +8,12 @@ from typing import Any
 import torch
 
 from .. import _native
-from . import attention_reference, onednn
+from . import onednn
+from .attention_reference import Attention
 from .cpu import as_numpy, simd_target
 from .int8_reference import ROTATION, Quantized
 
 __all__ = ["Attention", "add_norm", "int8_linear", "linear", "quantize", "rope", "swiglu"]
-
-
-class Attention(attention_reference.Attention):
-    def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
-    ) -> torch.Tensor:
-        # With MKL, torch computes 16-bit attention in fp32 itself, and that is faster than widening here.
-        if torch.backends.mkl.is_available() or not onednn.is_emulated(queries.dtype):
-            return super().attend(queries, keys, values, mask)
-        return super().attend(queries.float(), keys.float(), values.float(), mask).to(queries.dtype)
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -13,15 +13,18 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from ..models.forward_batch import ForwardBatch, Segment, pack, to_device, to_host_buffer, views
+from ..models.forward_batch import ForwardBatch, Segment, forward_batch, pack, to_host_buffer, views
 from ..models.transformer import Transformer
 
 # The token counts that a pass is padded to. Up to 128 tokens a pass is bound by reading the weights, so padding is
 # nearly free. Past the last size it is bound by arithmetic, not by launches, and runs eagerly at its exact size.
 # 160 and 288 hold four and eight of Dream's cached passes, which are one token longer than their block.
 GRAPH_SIZES = (32, 64, 128, 160, 192, 256, 288, 384, 512)
+# The entries of the slot table that graphs read. A pass that attends to more keys is bound by reading them.
+GRAPH_KEYS = 1 << 20
 # Graphs are void once the KV cache has moved, so under graphs it grows in steps of this many slots.
 CACHE_STEP = 2048
 # A KV cache above this share of the GPU's memory is freed after a call, together with its graphs.
@@ -43,9 +46,8 @@ class EagerRunner:
 
     def run(self, model: Transformer, backend: str, segments: list[Segment], slots: int) -> torch.Tensor:
         """The segments' logits. `slots` is the size of cache that they need, or 0 for none."""
-        longest = max(len(each.tokens) for each in segments), max(len(each.logit_offsets) for each in segments)
-        tensors: list[Any] = to_device(pack(segments), model.device)
-        return model.logits(ForwardBatch._make([*tensors, longest, self._cache(model, slots)]), backend)
+        kv_cache: Any = self._cache(model, slots)
+        return model.logits(forward_batch(pack(segments), model.device, kv_cache), backend)
 
     def _cache(self, model: Transformer, slots: int) -> torch.Tensor | None:
         if slots and (self.kv_cache is None or self.kv_cache.shape[3] < slots):
@@ -65,7 +67,6 @@ class EagerRunner:
 
 
 class Captured(NamedTuple):
-    inputs: torch.Tensor  # the buffer that `batch` is a view of
     batch: ForwardBatch
     replay: Callable[[], None] | None  # None on a CPU, and where the capture failed: the same buffers run eagerly
 
@@ -80,6 +81,7 @@ class CudaGraphRunner(EagerRunner):
         self.weights = _addresses(model)
         # All graphs write their logits here, which spares each a buffer of its own.
         self.logits = _buffer((GRAPH_SIZES[-1], model.arch.vocab), model.dtype, model.device)
+        self.inputs = _buffer((4 * GRAPH_KEYS + 128 * GRAPH_SIZES[-1],), torch.uint8, model.device)
         self.stream: torch.cuda.Stream | None = None
         self._forget_graphs()
 
@@ -97,18 +99,18 @@ class CudaGraphRunner(EagerRunner):
     def run(self, model: Transformer, backend: str, segments: list[Segment], slots: int) -> torch.Tensor:
         wanted = sum(len(each.logit_offsets) for each in segments)
         tokens = sum(len(each.tokens) for each in segments)
-        if max(tokens, wanted) > GRAPH_SIZES[-1]:
+        if max(tokens, wanted) > GRAPH_SIZES[-1] or sum(each.keys for each in segments) > GRAPH_KEYS:
             return super().run(model, backend, segments, slots)
         kv_cache, sizes = self._cache(model, slots), graph_sizes(tokens, wanted, len(segments))
         arrays = pack(segments, sizes)
         inputs, key = to_host_buffer(arrays, model.device), (backend, bool(slots), sizes)
+        self.inputs[: len(inputs)].copy_(inputs, non_blocking=True)
         if key not in self.captured:
-            buffer = _buffer(inputs.shape, inputs.dtype, model.device).copy_(inputs)
-            batch = ForwardBatch._make([*views(buffer, arrays), sizes[:2], kv_cache])
+            tensors = views(self.inputs, [*arrays[:-1], np.empty(GRAPH_KEYS, np.int32)])
+            batch = ForwardBatch._make([*tensors, sizes[:2], kv_cache])
             replay = self._capture(lambda: self._forward(model, backend, batch), self.logits[:wanted])
-            self.captured[key] = Captured(buffer, batch, replay)
+            self.captured[key] = Captured(batch, replay)
         captured = self.captured[key]
-        captured.inputs.copy_(inputs, non_blocking=True)
         if captured.replay is None:
             self._forward(model, backend, captured.batch)
         else:

@@ -36,7 +36,9 @@ class NativeModel:
         for index, query in enumerate(queries):
             if query.draft and self.cache.stores:
                 # A draft's own keys are needed in this pass alone, so they go after all that is in use.
-                segments[index] = segments[index]._replace(private_slot=slots)
+                own = segments[index]
+                assert own.slots is not None
+                own.slots[own.start : own.start + len(own.tokens)] = slots + np.arange(len(own.tokens))
                 slots += len(segments[index].tokens)
         if self.runner is None:
             self.runner = CudaGraphRunner.borrow(self.model) if self.graphs else EagerRunner()
@@ -52,14 +54,13 @@ class NativeModel:
         sequence = query.sequence
         grid, keys, wanted = sequence.grid, sequence.block.visible, len(query.wanted)
         start, stop = self.cache.span(sequence)
-        key_counts: int | np.ndarray = keys
         pairs = None
         if grid.decoding.block_causal and start < sequence.block.start:
-            key_counts = grid.decoding.key_counts(np.arange(start, stop), keys, grid.block_length, grid.start)
-            pairs = int(np.sum(key_counts))
+            pairs = int(np.sum(grid.decoding.key_counts(np.arange(start, stop), keys, grid.block_length, grid.start)))
         sequence.work.add(stop - start, keys, wanted, wanted, pairs)
-        first_slot = None
+        slots = None
         if self.cache.stores:
-            first_slot = self.cache.first_slot(sequence) + query.unconditional * grid.length
-        offsets = np.maximum(query.wanted - (start + grid.decoding.shift), 0)
-        return Segment(query.tokens[start:stop], start, key_counts, offsets, first_slot)
+            slots = self.cache.first_slot(sequence) + query.unconditional * grid.length + np.arange(keys)
+        offsets = np.maximum(query.wanted - (start + grid.decoding.shift), 0).tolist()
+        blocks = grid.block_length * grid.decoding.block_causal, grid.decoding.grid_origin(grid.start)
+        return Segment(query.tokens[start:stop], start, keys, offsets, slots, *blocks)

@@ -15,7 +15,7 @@ from ..utils.checks import OutsideVocabulary, integer
 from .architecture import Architecture, read_architecture
 from .experts import Experts
 from .families import FAMILIES
-from .forward_batch import ForwardBatch, Segment, pack
+from .forward_batch import ForwardBatch, Segment, forward_batch, pack
 from .linear import frozen
 from .update import update_weights
 from .weights import Weights
@@ -118,7 +118,7 @@ class Transformer(nn.Module):
         arch, eps, int8 = self.arch, self.arch.norm_eps, self.quantize == "int8"
         x, update = self.embedding(batch.input_ids), None
         cos, sin = self._rotation(batch.positions)
-        attention = ops.Attention(batch.spans[0], batch.key_counts, batch.max_queries[0])
+        attention = ops.Attention(batch.spans[0], batch.slot_table, batch.key_counts, batch.max_queries[0])
         # Without a cache, each layer's keys and values overwrite those of the layer before.
         scratch = x.new_empty((2, arch.kv_heads, len(x), arch.head_dim)) if batch.kv_cache is None else None
         caches: Any = [scratch] * arch.layers if batch.kv_cache is None else batch.kv_cache
@@ -130,7 +130,8 @@ class Transformer(nn.Module):
                 wanted = batch.logits_indices
                 if not len(wanted):
                     return None
-                x, attention = x[wanted], ops.Attention(batch.spans[1], batch.key_counts[wanted], batch.max_queries[1])
+                x, key_counts = x[wanted], batch.key_counts[wanted]
+                attention = ops.Attention(batch.spans[1], batch.slot_table, key_counts, batch.max_queries[1])
                 if layer.query is None:
                     queries = queries[wanted]
                 else:
@@ -168,11 +169,10 @@ class Transformer(nn.Module):
         # Attention sees a row's first tokens, so the real ones move to the front.
         order = np.argsort(~real, axis=1, kind="stable")
         segments = [
-            Segment(ids[at], 0, decoding.key_counts(np.arange(length), max(count, 1), block, 0), np.argsort(at))
+            Segment(ids[at], 0, max(count, 1), np.argsort(at).tolist(), None, block * decoding.block_causal)
             for ids, at, count in zip(input_ids.cpu().numpy(), order, real.sum(1), strict=True)
         ]
-        tensors: list[Any] = [torch.from_numpy(array).to(self.device) for array in pack(segments)]
-        batch = ForwardBatch._make([*tensors, (length, length), None])
+        batch = forward_batch(pack(segments), self.device)
         if not decoding.block_causal:
             # The official classes number the padding too.
             batch = batch._replace(positions=torch.from_numpy(order.ravel()).to(self.device))

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from .. import backends
-from ..engine.graphs import EagerRunner
 from ..engine.wrapped_model import WrappedModel
-from ..models.forward_batch import Segment
+from ..models.forward_batch import Segment, forward_batch, pack
 from ..models.info import ModelInfo, unwrap
 from ..models.official import SharedWeights
 from ..models.transformer import Transformer
@@ -40,11 +39,11 @@ class DiffusionModel:
         block = len(self.masks)
         if isinstance(self.model, WrappedModel):
             return self.model.logits(rows, [np.array([len(row) - block]) for row in rows])
-        segments = []
+        segments, decoding = [], self.info.decoding
         for row in rows:
             first_mask = len(row) - block
-            key_counts = self.info.decoding.key_counts(np.arange(len(row)), len(row), block, first_mask)
-            segments.append(Segment(row, 0, key_counts, np.array([max(first_mask - self.info.shift, 0)])))
+            grid = block * decoding.block_causal, decoding.grid_origin(first_mask)
+            segments.append(Segment(row, 0, len(row), [max(first_mask - self.info.shift, 0)], None, *grid))
         device = self.info.device
         backend = backends.resolve("auto", device).name if device.type in ("cpu", "cuda") else "torch"
-        return EagerRunner().run(self.model, backend, segments, 0)
+        return self.model.logits(forward_batch(pack(segments), device), backend)
