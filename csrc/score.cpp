@@ -137,8 +137,8 @@ class RowScorer {
 
     const int64_t top_token = token;
     const bool sound = std::isfinite(best) && !std::isnan(rest.moment);
-    if (sound && job_.uniform) token = draw(job_.uniform[index], best);
-    if (job_.given) token = job_.given[index];
+    if (sound && job_.uniform && job_.scales[index] > 0) token = draw(job_.uniform[index], job_.scales[index], best);
+    if (job_.given && job_.given[index] != kNotMasked) token = job_.given[index];
     if (!sound || token < 0 || token >= job_.vocab) return write(out, index, kBadLogits, NAN, NAN, NAN, NAN);
 
     // From here on all is relative to `top`, the largest logit; that may be the mask's.
@@ -196,10 +196,10 @@ class RowScorer {
 
   // Inverts the running sum of the tempered weights: first among the chunks, then inside one. The row is
   // still in the cache. Both sums are in double, so a rare token keeps its share.
-  int64_t draw(double fraction, float best) {
+  int64_t draw(double fraction, float scale, float best) {
     const auto weigh = [&](int64_t start) {
       fill(start);
-      return simd_.to_weights(chunk_, length(start), best, job_.inverse_temperature);
+      return simd_.to_weights(chunk_, length(start), best, scale);
     };
     const int64_t chunks = static_cast<int64_t>(chunk_mass_.size());
     for (int64_t c = 0; c < chunks; c++) chunk_mass_[c] = weigh(c * kChunk);

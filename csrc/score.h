@@ -19,9 +19,9 @@ struct ScoreJob {
   int64_t vocab = 0;
   int64_t mask_id = -1;             // stays in the softmax, but is never the token
   std::vector<int64_t> banned;      // ascending; read as -inf
-  const double* uniform = nullptr;  // one per row: draw the token, with logits times inverse_temperature
-  float inverse_temperature = 1;
-  const int64_t* given = nullptr;  // one per row: report on this token
+  const double* uniform = nullptr;  // one per row: draw the token, from the logits times the row's scale
+  std::vector<float> scales;        // one per row, with `uniform`; a row at 0 takes its best token
+  const int64_t* given = nullptr;   // one per row: report on this token, unless it is kNotMasked
 };
 
 // One entry per row in each.

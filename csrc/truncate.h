@@ -3,15 +3,20 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace dlmfast {
 
-struct TruncateJob {
-  float* logits;  // [rows, vocab]
-  int64_t rows, vocab, row_stride;
+struct Filter {
   float scale;    // top-p weighs softmax(scale * logits)
   double top_p;   // above 1 for no limit
-  int64_t top_k;  // `vocab` for no limit
+  int64_t top_k;  // the vocabulary's size for no limit
+};
+
+struct TruncateJob {
+  float* logits;  // [rows, vocab]
+  int64_t vocab, row_stride;
+  std::vector<Filter> filters;  // one per row
 };
 
 // Sets what the two filters drop to -inf. NaN and +inf stay, for `score` to report.

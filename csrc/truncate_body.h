@@ -34,24 +34,25 @@ TARGET inline Floats tempered(Floats logits, float best, float scale) {
   return d > splat(kFloor) ? exponential(d) : Floats{};
 }
 
-TARGET void truncate_row(const TruncateJob& job, float* row, float* scratch) {
-  const int64_t vocab = job.vocab, padded = round_up(vocab, kGroup);
+TARGET void truncate_row(const Filter& filter, float* row, int64_t vocab, float* scratch) {
+  const int64_t padded = round_up(vocab, kGroup);
   float *logits = scratch, *weights = scratch + padded, best = -INFINITY;
   for (int64_t start = 0; start < vocab; start += kChunk)
     best = std::max(best, widen(row + start, Dtype::fp32, std::min<int64_t>(kChunk, vocab - start), logits + start));
   if (!std::isfinite(best)) return;
-  for (int64_t i = 0; i < padded; i += kLanes) store(weights + i, tempered(load<Floats>(logits + i), best, job.scale));
+  for (int64_t i = 0; i < padded; i += kLanes)
+    store(weights + i, tempered(load<Floats>(logits + i), best, filter.scale));
 
   // A logit stays if those above it weigh no more than the budget, and number under top_k. `high` is known to stay,
   // and all under `low` to go.
   const Split all = split_at(logits, weights, padded, -INFINITY);
-  const double budget = all.mass * job.top_p;
+  const double budget = all.mass * filter.top_p;
   float low = all.least, high = best;
   Split above;
   while (low < high) {
     const float middle = 0.5f * low + 0.5f * high;
     const Split split = split_at(logits, weights, padded, middle >= low && middle < high ? middle : low);
-    if (split.mass <= budget && split.count < job.top_k) {
+    if (split.mass <= budget && split.count < filter.top_k) {
       high = split.greatest, above = split;
     } else {
       low = split.least;
@@ -59,8 +60,8 @@ TARGET void truncate_row(const TruncateJob& job, float* row, float* scratch) {
   }
 
   // Of the logits equal to `high`, the lowest ids fill the places that top-p has left. Top-k keeps them all.
-  const double room = (budget - above.mass) / tempered(splat(high), best, job.scale)[0];
-  int64_t places = room < job.top_k - above.count ? static_cast<int64_t>(room) + 1 : vocab;
+  const double room = (budget - above.mass) / tempered(splat(high), best, filter.scale)[0];
+  int64_t places = room < filter.top_k - above.count ? static_cast<int64_t>(room) + 1 : vocab;
   for (int64_t i = 0; i < vocab; i++) row[i] = logits[i] < high ? -INFINITY : logits[i];
   if (places == vocab) return;
   for (int64_t i = 0; i < vocab; i++)

@@ -155,6 +155,13 @@ class EngineConfig(_Checked):
     lookahead: int | str = _option(
         0, Kind(int, _lookahead, ("auto",)), "drafts of later steps to score in each pass, or auto; same tokens"
     )
+    kv_cache_tokens: int | None = _option(
+        None, _integers(1), "the most tokens that the KV cache may hold (default: what free memory allows)"
+    )
+    max_batch_tokens: int | None = _option(
+        None, _integers(1), "the most token rows in a forward pass, unless one request cannot be split"
+    )
+    prefix_caching: bool = _option(True, _BOOLEAN, "a block-causal model reuses the keys of known prefixes")
 
 
 @dataclass(frozen=True)

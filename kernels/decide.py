@@ -167,6 +167,7 @@ def decide_kernel(
     token = token.to(tl.int64)
     if given_ptr is not None:
         given = tl.load(given_ptr + index, mask=masked, other=0)
+        given = tl.where(given == NOT_MASKED, token, given)
         sound = sound & (given >= 0) & (given < vocab)
         logit = logit_of(row_ptr, banned_ptr, given, sound) - top
         weight = tl.where(given == token, weight, tl.exp(logit))

@@ -45,6 +45,7 @@ def locate(weights: tl.tensor, fraction: tl.tensor, SIZE: tl.constexpr) -> tuple
 def draw_kernel(
     drawn_ptr: tl.tensor,
     uniform_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     logits_ptr: tl.tensor,
     source_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
@@ -56,14 +57,16 @@ def draw_kernel(
     block: int,
     vocab: int,
     mask_id: int,
-    scale: float,
     TILE: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     index = tl.program_id(0)
     row, position = (index // block).to(tl.int64), (index % block).to(tl.int64)
     source = source_of(row, position, source_ptr, tokens_ptr, tokens_row_stride, tokens_stride, block, mask_id)
-    if source >= 0:
+    scale = tl.load(scales_ptr + row)
+    if scale == 0:
+        tl.store(drawn_ptr + index, -1)
+    elif source >= 0:
         row_ptr = logits_ptr + row * row_stride + source * position_stride
         # Each tile is weighed against its own maximum, so one read is enough to choose among the tiles.
         peaks, masses = tl.full((TILES,), NEG_INF, tl.float32), tl.zeros((TILES,), tl.float32)
@@ -86,7 +89,7 @@ def draw_kernel(
 
 
 def draw(inputs: SamplerInput) -> torch.Tensor:
-    """Returns int64 [rows, block], written for masked positions only."""
+    """Returns int64 [rows, block], written for masked positions only. A greedy row gets -1."""
     vocab = inputs.logits.shape[2]
     tile = min(2048, tile_for(vocab))  # a float64 running sum over 4096 lanes would crowd the registers
     drawn = torch.empty(inputs.shape, dtype=torch.int64, device=inputs.logits.device)
@@ -94,8 +97,8 @@ def draw(inputs: SamplerInput) -> torch.Tensor:
         draw_kernel[(drawn.numel(),)](
             drawn,
             inputs.uniform,
+            inputs.scales(),
             **input_arguments(inputs),
-            scale=inputs.inverse_temperature,
             TILE=tile,
             TILES=max(2, triton.next_power_of_2(triton.cdiv(vocab, tile))),
             **options_for(tile),

@@ -30,17 +30,19 @@ def split_at(
     return tl.sum(mass.to(tl.float64)), tl.sum(count), tl.min(least), tl.max(greatest)
 
 
-@triton.jit(do_not_specialize=["top_k"])
+@triton.jit(do_not_specialize=["filters_stride"])
 def truncate_kernel(
     logits_ptr: tl.tensor,
+    filters_ptr: tl.tensor,
     row_stride: tl.tensor,
+    filters_stride: int,
     vocab: int,
-    scale: float,
-    top_p: float,
-    top_k: int,
     TILE: tl.constexpr,
 ) -> None:
     row_ptr = logits_ptr + tl.program_id(0).to(tl.int64) * row_stride
+    own_ptr = filters_ptr + tl.program_id(0) * filters_stride
+    scale, top_p = tl.load(own_ptr).to(tl.float32), tl.load(own_ptr + 1)
+    top_k = tl.minimum(tl.load(own_ptr + 2).to(tl.int32), vocab)
     _, _, _, best = split_at(row_ptr, -NEG_INF, 0.0, scale, vocab, TILE)
     total, _, low, _ = split_at(row_ptr, NEG_INF, best, scale, vocab, TILE)
     budget = total * top_p
@@ -70,17 +72,16 @@ def truncate_kernel(
         tl.store(row_ptr + ids, tl.where(dropped, NEG_INF, logits), mask=ids < vocab)
 
 
-def truncate(logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
+def truncate(logits: torch.Tensor, filters: torch.Tensor) -> None:
     positions, vocab = logits.shape
     tile = tile_for(vocab)
     with launching(logits.device):
         truncate_kernel[(positions,)](
             logits,
+            filters,
             logits.stride(0),
+            filters.stride(0),
             vocab,
-            scale,
-            2.0 if top_p is None else top_p,  # a budget that no rounding can exceed
-            min(top_k or vocab, vocab),
             TILE=tile,
             maxnreg=128,  # left to itself, the assembler spills on sm_89 to fit a second program
             **options_for(tile) | {"num_warps": max(1, tile // 256)},

@@ -57,7 +57,7 @@ def decisions():
         yield f"unmask {block}", decide(job(torch.bfloat16, 1, block, tokens=grid(1, block, torch.int32)), policy)
     plain = job(torch.bfloat16, 1, 256, 152064, source=grid(1, 256))
     yield "dico's scores", decide(plain)
-    drawn = dataclasses.replace(plain, temperature=0.5, uniform=grid(1, 256, torch.float64), banned=Banned((7,)))
+    drawn = dataclasses.replace(plain, scale=2.0, uniform=grid(1, 256, torch.float64), banned=Banned((7,)))
     yield "sampled", decide(drawn, "threshold")
     logits = torch.empty(32, 126464, dtype=torch.bfloat16)
     yield "kl", lambda: TritonBackend().kl(logits, logits)
@@ -73,7 +73,7 @@ def constraints():
 
 
 def top_p():
-    yield "top-p", lambda: TritonBackend().truncate(torch.empty(1, 152064), 5.0, 0.95, None)
+    yield "top-p", lambda: TritonBackend().truncate(torch.empty(1, 152064), torch.empty(1, 3).double())
 
 
 def layers():

@@ -81,7 +81,7 @@ def native_score(**changes):
     arguments = {
         "logits": np.zeros((1, 2, 5), np.float32),
         "source": np.array([[0, 1]]),
-        **{"mask_id": -1, "banned": [], "uniform": None, "inverse_temperature": 1.0, "given": None},
+        **{"mask_id": -1, "banned": [], "uniform": None, "scales": np.ones(1, np.float32), "given": None},
         **{"token": np.zeros((1, 2), np.int64), "values": np.zeros((4, 1, 2), np.float32)},
         **{"target": _native.simd_targets()[0], "threads": 1},
     } | changes
@@ -102,6 +102,8 @@ def native_score(**changes):
         {"token": np.zeros((1, 2), np.int32)},
         {"values": np.zeros((3, 1, 2), np.float32)},
         {"uniform": np.zeros((1, 1))},
+        {"uniform": np.zeros((1, 2)), "scales": np.ones(2, np.float32)},
+        {"uniform": np.zeros((1, 2)), "scales": None},
         {"given": np.zeros((1, 1), np.int64)},
         {"target": "mmx"},
     ],

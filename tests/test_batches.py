@@ -119,3 +119,5 @@ def test_out_of_memory_names_the_sizes_and_the_remedy():
     with pytest.raises(torch.cuda.OutOfMemoryError, match=message) as caught:
         dlmfast.decode(model, random_prompts(24, 3, 3), 1000, 32, cache="dual")
     assert caught.value.__context__ is None  # or its frames would hold the memory
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="blocks of 8: shorten the prompt, or lower gen_length"):
+        dlmfast.decode(model, random_prompts(900), 8)

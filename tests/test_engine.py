@@ -2,49 +2,23 @@
 
 import copy
 import inspect
-import itertools
 import math
-import random
 import weakref
 
 import numpy as np
 import pytest
 import torch
-from engine_support import MODELS_AND_CACHES, Doubter, TopFive, assert_same, finish, model_of, random_options
+from engine_support import TopFive, assert_same, finish
 from plain import OfficialDream
-from support import CHECKPOINTS, Scripted, noise, peaked, random_prompts, tiny
+from support import BACKENDS, CHECKPOINTS, Scripted, device_of, noise, peaked, random_prompts, tiny
 
 import dlmfast
 from dlmfast.engine.sampler import spawn_seed
 from dlmfast.models import linear
+from dlmfast.models.info import describe
 from dlmfast.scoring.buffers import SamplerOutput
 
 MASK, END = 7, 6
-
-
-@pytest.mark.parametrize(("name", "cache"), MODELS_AND_CACHES)
-@pytest.mark.parametrize("seed", range(2))
-def test_requests_that_come_and_go_each_equal_their_decode_alone(name, cache, seed):
-    rng, model = random.Random(f"{name} {cache} {seed}"), model_of(name)
-    engine = dlmfast.Engine(model, batch_size=rng.randint(2, 5), cache=cache, graphs=bool(seed))
-    asked, results, aborted = {}, {}, set()
-    for _ in range(30):
-        if rng.random() < 0.5:
-            # After an empty prompt all masks score alike, so rounding, which a batch changes, would pick among them.
-            prompt, options = random_prompts(rng.randint(0, 20) or 1, seed=len(asked))[0], random_options(rng)
-            asked[engine.add(prompt, **options)] = prompt, options
-        if rng.random() < 0.15 and (live := [each for each in asked if each.finish_reason is None]):
-            aborted.add(victim := rng.choice(live))
-            assert engine.abort(victim).finish_reasons == ("abort",)
-        results.update(engine.step())
-        runs = sorted(engine._runner.cache.runs.values(), key=lambda run: run.start)
-        assert len(runs) <= engine.num_running and all(a.stop <= b.start for a, b in itertools.pairwise(runs))
-    results |= finish(engine)
-    assert set(results) == set(asked) - aborted and not engine._runner.cache.runs
-    for request, result in results.items():
-        prompt, options = asked[request]
-        assert result.error is None
-        assert_same(result, dlmfast.decode(model, prompt, cache=cache, **options))
 
 
 def test_mixed_requests_share_one_pass_and_one_read(monkeypatch):
@@ -188,17 +162,6 @@ def test_sub_blocks_finish_from_left_to_right():
     assert result.order.tolist() == [[1, 0, 3, 2, 4, 6, 5]]
 
 
-@pytest.mark.parametrize("policy", ["dico", "klass", TopFive(), Doubter()])
-def test_a_fork_goes_on_as_the_original_does(policy):
-    engine = dlmfast.Engine(tiny("llada-tiny"))
-    request = engine.add([1, 2], gen_length=24, policy=policy, temperature=1.0, seed=0, stop_at_eos=False)
-    engine.step(), engine.step()
-    twin = engine.add([1], gen_length=24, priority=1)
-    twin._sequence, twin._shown = request._sequence.fork(), request._shown
-    results = finish(engine)
-    assert_same(results[twin], results[request])
-
-
 def test_spawned_seeds_differ_for_near_inputs():
     assert len({spawn_seed(*each) for each in np.ndindex(4, 4, 4)}) == 64
 
@@ -273,3 +236,26 @@ def test_every_field_of_scores_is_a_tensor():
 def test_banning_every_token_is_refused_at_add():
     with pytest.raises(ValueError, match="banned_ids leaves no token"):
         dlmfast.Engine(tiny("llada-tiny")).add([1], banned_ids=range(503))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("shared", "launches"), [({}, 1), ({"top_p": 0.9}, 2), ({"cfg_scale": 1}, 1)])
+def test_each_row_of_one_launch_has_its_own_sampling_settings(monkeypatch, backend, shared, launches):
+    table, decisions, empty = noise(6, 40).to(device_of(backend)), [], SamplerOutput.empty
+
+    def model(ids):
+        return table * (1 + (ids[:, :1, None] == MASK))
+
+    asked = [{"temperature": 0.3 * row, "seed": row, "gen_length": 4, "mask_id": MASK} for row in range(1, 9)]
+    for row, options in enumerate(asked):
+        options |= {name: value * (1 - row / 10) for name, value in shared.items()} | {"policy": "topk:k=4"}
+        options |= {"top_k": row + 1} if "top_p" in shared and row % 2 else {}
+    asked[0]["temperature"] *= "top_p" in shared  # a greedy row among those that draw
+    engine = dlmfast.Engine(model, backend=backend, info=describe(model, table.device))
+    requests = [engine.add([1, 2], **options) for options in asked]
+    monkeypatch.setattr(SamplerOutput, "empty", lambda *arguments: decisions.append(1) or empty(*arguments))
+    results = finish(engine)
+    assert len(decisions) == launches
+    for request, options in zip(requests, asked, strict=True):
+        alone = dlmfast.decode(model, torch.tensor([1, 2], device=table.device), backend="torch", **options)
+        assert results[request].tokens.tolist() == alone.tokens.tolist()

@@ -96,7 +96,8 @@ def test_the_config_may_give_the_block_length(tmp_path):
 
 
 def test_a_grid_from_the_prompts_end_begins_with_a_short_block():
-    counts = model_of("a2d-qwen3-bd3lm-tiny").arch.decoding.key_counts(np.arange(11), 11, 4, 5)
+    origin = model_of("a2d-qwen3-bd3lm-tiny").arch.decoding.grid_origin(5)
+    counts = forward_batch(pack([Segment(np.arange(11), 0, 11, [], None, 4, origin)]), torch.device("cpu")).key_counts
     assert counts.tolist() == [1, 5, 5, 5, 5, 9, 9, 9, 9, 11, 11]
 
 

@@ -10,6 +10,7 @@ from dlmfast import backends
 from dlmfast.backends import int8_reference, layer_reference
 from dlmfast.backends.cudnn import without_cudnn_attention
 from dlmfast.backends.reference import TorchBackend
+from dlmfast.scoring.buffers import same_filters
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 every_kernel = pytest.mark.parametrize("backend", BACKENDS[1:])
@@ -103,8 +104,8 @@ def test_top_p_and_top_k_keep_what_a_sort_keeps(backend, top_p, top_k):
     logits[3, ::2], logits[3, 7], logits[4, 9:] = -math.inf, -1e30, -math.inf
     logits[5, 11] = math.nan
     actual, expected = logits.to(device_of(backend), copy=True), logits.clone()
-    backends.resolve(backend, actual.device).truncate(actual, 1 / 0.7, top_p, top_k)
-    TorchBackend().truncate(expected, 1 / 0.7, top_p, top_k)
+    backends.resolve(backend, actual.device).truncate(actual, same_filters(actual, 1 / 0.7, top_p, top_k))
+    TorchBackend().truncate(expected, same_filters(expected, 1 / 0.7, top_p, top_k))
     # In a row this flat, one token weighs less than the rounding of the total.
     assert (actual[0].cpu() != expected[0]).sum() <= 1
     assert torch.equal(actual[1:5].cpu(), expected[1:5]) and actual[5, 11].isnan()

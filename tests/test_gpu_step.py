@@ -16,7 +16,7 @@ from dlmfast.engine.sampler import Sampler
 from dlmfast.kernels import attention
 from dlmfast.models.forward_batch import Segment, forward_batch, pack
 from dlmfast.models.synthetic import DREAM_7B, LLADA_8B, dream_config, llada_config, random_model
-from dlmfast.scoring.buffers import Banned, SamplerInput
+from dlmfast.scoring.buffers import Banned, SamplerInput, same_filters
 
 pytestmark = pytest.mark.kernels
 DEVICE = device_of("triton")
@@ -94,9 +94,10 @@ def test_top_p_takes_at_most_20_operations(monkeypatch):
     positions, backend = 512, backends.resolve("triton", DEVICE)
     logits, source = torch.empty(1, positions, 1000, device=DEVICE), torch.arange(positions, device=DEVICE)[None]
     sampler = Sampler(0.2, 0.95, banned=Banned((3,)), mask_id=7)
-    job = SamplerInput(logits, 7, None, source, sampler.banned, 0.2, source.double())
+    job = SamplerInput(logits, 7, None, source, sampler.banned, 5.0, source.double())
+    filters = same_filters(logits[0], 5.0, 0.95, None)
     with Launches(monkeypatch) as launches:
-        sampler.decide(backend, job, None)
+        sampler.decide(backend, job, filters, None)
     assert len(launches.operations) + len(launches.kernels) <= 20
     assert "truncate_kernel" in dict(launches.kernels)
 

@@ -71,9 +71,9 @@ class Operations(TorchDispatchMode):
 @pytest.fixture
 def captures(monkeypatch):
     """The pass that each capture was asked for."""
-    seen, capture = [], graphs.CudaGraphRunner._capture
+    seen, capture = [], graphs.CudaGraphs._capture
     monkeypatch.setattr(
-        graphs.CudaGraphRunner, "_capture", lambda self, run, out: seen.append(run) or capture(self, run, out)
+        graphs.CudaGraphs, "_capture", lambda self, run, out: seen.append(run) or capture(self, run, out)
     )
     return seen
 
@@ -89,11 +89,12 @@ def test_a_step_needs_no_value_and_no_other_device(request, monkeypatch, name, o
     assert batches
     launches = request.getfixturevalue("launches")
     model.to("meta")
-    sampler, backend, job, rule = decisions[0]
+    sampler, backend, job, filters, rule = decisions[0]
     job = dataclasses.replace(job, **{name: on_meta(value) for name, value in vars(job).items()})
+    filters = on_meta(filters)
 
     def step(batch):
-        return model.logits(batch, "triton"), decide(sampler, backend, job, rule).buffer
+        return model.logits(batch, "triton"), decide(sampler, backend, job, filters, rule).buffer
 
     for batch in batches:
         batch = batch._make(map(on_meta, batch))
@@ -107,6 +108,8 @@ def test_a_step_needs_no_value_and_no_other_device(request, monkeypatch, name, o
 
 
 def on_meta(value):
+    if isinstance(value, list):
+        return list(map(on_meta, value))
     return value.to("meta") if torch.is_tensor(value) else value
 
 
@@ -129,7 +132,7 @@ def test_buffers_and_graphs_are_reused_across_calls_with_one_read_a_step(monkeyp
 
     def addresses():
         runner = graphs._idle[model]
-        return [runner.kv_cache.data_ptr(), runner.inputs.data_ptr(), len(runner.captured)]
+        return [runner.kv_cache[0].data_ptr(), runner.inputs.data_ptr(), len(runner.captured)]
 
     with torch.inference_mode():
         dlmfast.decode(model, random_prompts(6), backend="triton", graphs=True, **options)
@@ -167,7 +170,7 @@ def test_prefix_caching_over_all_prompt_lengths_needs_few_captures(monkeypatch, 
 
 def test_the_cache_grows_under_running_requests_and_is_kept_only_within_its_cap(monkeypatch):
     model = copy.deepcopy(tiny("llada-tiny"))
-    monkeypatch.setattr(graphs.CudaGraphRunner, "cache_step", 16)
+    monkeypatch.setattr("dlmfast.engine.runner.CACHE_STEP", 16)
     engine, prompts = dlmfast.Engine(model, cache="dual", graphs=True), random_prompts(3, 30, 60)
     requests = []
     for prompt in prompts:
@@ -177,8 +180,8 @@ def test_the_cache_grows_under_running_requests_and_is_kept_only_within_its_cap(
         engine.step()
     expected = dlmfast.decode(model, prompts, 8, policy="topk", cache="dual").tokens
     assert torch.equal(torch.cat([request.result().tokens for request in requests]), expected)
-    assert graphs._idle[model].kv_cache.shape[3] >= 1 + 93 + 24
-    monkeypatch.setattr(graphs, "device_memory", lambda _: 1000)
+    assert graphs._idle[model].kv_cache[0].shape[2] >= 1 + 93 + 24
+    monkeypatch.setattr("dlmfast.engine.runner.total_bytes", lambda _: 1000)
     dlmfast.decode(model, [1], 2, cache="dual", graphs=True)
     assert model not in graphs._idle
 
@@ -220,7 +223,7 @@ def test_a_one_step_decision_is_two_launches_and_nothing_else(launches, policy):
 def fake_cuda(monkeypatch):
     """Sends a CPU model down the CUDA branches. A fake graph replays the last pass that ran while it was capturing."""
     state = SimpleNamespace(fault=None, capturing=None, graphs=weakref.WeakSet(), replays=0)
-    forward = graphs.CudaGraphRunner._forward
+    forward = graphs.CudaGraphs._forward
 
     class Graph:
         def __init__(self):
@@ -246,17 +249,16 @@ def fake_cuda(monkeypatch):
             raise RuntimeError("operation not permitted when stream is capturing")
         state.capturing.arguments = weakref.proxy(runner), *arguments
 
-    names = ["graph", "graph_pool_handle", "Stream", "stream", "current_stream", "device", "get_device_properties"]
+    names = ["graph", "graph_pool_handle", "Stream", "stream", "current_stream", "device"]
     fakes = {name: mock.create_autospec(getattr(torch.cuda, name)) for name in names}
     fakes["Stream"].return_value.cuda_stream = 1  # set by the constructor, so the signature does not show it
     fakes["graph"].side_effect = capturing
-    fakes["get_device_properties"].return_value.total_memory = 1e9
     for name in ("stream", "device"):
         fakes[name].return_value = contextlib.nullcontext()
     for name, fake in {**fakes, "CUDAGraph": Graph}.items():
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(graphs, "can_capture", lambda _: True)
-    monkeypatch.setattr(graphs.CudaGraphRunner, "_forward", recording)
+    monkeypatch.setattr(graphs.CudaGraphs, "_forward", recording)
     return state
 
 

@@ -225,8 +225,8 @@ def test_a_cgroups_limit_counts_and_its_file_cache_does_not(monkeypatch, tmp_pat
         (folder := tmp_path / root / group).mkdir(parents=True)
         (folder / limit).write_text(f"{value}\n")
         (folder / "memory.stat").write_text(f"{used} 1000\nfile 3000\n")
-    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("dlmfast.utils.memory.CGROUPS", tmp_path)
+    monkeypatch.setattr("dlmfast.utils.memory.OWN_CGROUPS", tmp_path / "own")
     assert memory.free_bytes(torch.device("cpu")) == 4000
 
 

@@ -100,7 +100,7 @@ def test_drafts_share_the_cache_count_as_work_and_need_no_second_read(monkeypatc
     monkeypatch.setattr(SamplerOutput, "read", lambda self: reads.append(self) or read(self))
     engine.step()
     assert request.work.tokens == 58 + 4 * 8 and request.forwards == 2 and len(set(reads)) == 1
-    assert engine._runner.model.runner.kv_cache.shape[3] == 1 + 58 + 3 * 8
+    assert engine.kv_pool.in_use == 58
 
 
 def test_on_step_shows_all_that_a_pass_committed():

@@ -9,8 +9,7 @@ from support import BACKENDS, Scripted, device_of, interpreted, noise, random_pr
 import dlmfast
 from dlmfast import backends
 from dlmfast.backends.reference import TorchBackend
-from dlmfast.engine.sampler import Sampler
-from dlmfast.scoring.buffers import Banned, SamplerInput
+from dlmfast.scoring.buffers import Banned, SamplerInput, logit_scale, same_filters
 
 LOGITS = torch.tensor([2.0, 1.0, 0.5, -math.inf, 0.0, -1.0, -1.5, 9.0])
 MASK = 7
@@ -58,7 +57,9 @@ def test_a_long_tail_of_rare_tokens_gets_its_share(backend):
 def draw(backend, logits, uniform, temperature=1.0, **fields):
     device = device_of(backend)
     uniform = torch.tensor([uniform], dtype=torch.float64, device=device)
-    job = SamplerInput(logits.to(device).expand(*uniform.shape, -1), temperature=temperature, uniform=uniform, **fields)
+    job = SamplerInput(
+        logits.to(device).expand(*uniform.shape, -1), scale=logit_scale(temperature), uniform=uniform, **fields
+    )
     return backends.resolve(backend, device).decide(job).token[0].tolist()
 
 
@@ -106,9 +107,8 @@ def test_bad_logits_are_reported_when_sampling(backend, options):
 )
 def test_ties_at_the_cut(options, kept):
     logits = torch.tensor([[0.1, 0.4, 0.2, 0.2, 0.1]]).log()
-    assert Sampler(1.0, **options).truncate(TorchBackend(), logits)[0].isfinite().nonzero().flatten().tolist() == list(
-        kept
-    )
+    TorchBackend().truncate(logits, same_filters(logits, 1.0, options.get("top_p"), options.get("top_k")))
+    assert logits[0].isfinite().nonzero().flatten().tolist() == list(kept)
 
 
 def test_seeds():

@@ -12,6 +12,7 @@ import dlmfast
 from dlmfast import _native
 from dlmfast.backends.cpu import CpuBackend
 from dlmfast.backends.reference import TorchBackend
+from dlmfast.scoring.buffers import same_filters
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # Each SIMD target is a back end of its own here.
@@ -167,8 +168,8 @@ def test_cpu_truncates_as_a_sort_does(simd, vocab, top_p, top_k, scale):
     logits = (noise(3, vocab + 2, seed=vocab) * 4).bfloat16().float()  # many ties
     logits[1, 1::3], logits[2] = -math.inf, -math.inf
     expected = logits.clone()
-    CpuBackend(simd).truncate(logits[:, :vocab], scale, top_p, top_k)
-    TorchBackend().truncate(expected[:, :vocab], scale, top_p, top_k)
+    CpuBackend(simd).truncate(logits[:, :vocab], same_filters(logits, scale, top_p, top_k))
+    TorchBackend().truncate(expected[:, :vocab], same_filters(logits, scale, top_p, top_k))
     assert torch.equal(logits, expected)
 
 

@@ -154,14 +154,14 @@ def test_a_request_whose_logits_go_bad_fails_alone(tiny):
 
 def test_a_pass_that_runs_out_of_memory_fails_only_its_longest_request(tiny, llm, monkeypatch):
     engine = tiny.server.service.worker.engine.engine
-    run = engine._runner.run
+    launch = engine._runner.launch
 
-    def run_unless_shared(states):
-        if len(states) > 1:
+    def launch_unless_shared(batch):
+        if len(batch.segments) > 1:
             raise torch.cuda.OutOfMemoryError()
-        return run(states)
+        return launch(batch)
 
-    monkeypatch.setattr(engine._runner, "run", run_unless_shared)
+    monkeypatch.setattr(engine._runner, "launch", launch_unless_shared)
     long = tiny.client.completions.create(model="tiny", prompt="a", stream=True, extra_body=ENDLESS)
     assert chat(tiny, max_tokens=4).choices[0].message.content == llm.chat(HELLO, gen_length=4)[0].text
     with pytest.raises(openai.APIError, match="out of memory"):

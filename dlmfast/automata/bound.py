@@ -15,6 +15,7 @@ from ..backends.base import Backend
 from ..backends.ops import readable
 from ..backends.paths_reference import Graph
 from ..backends.token_classes import ClassScores, TokenClasses
+from ..scoring.buffers import same_filters
 from ..scoring.scores import BAD_LOGITS, BlockScores
 from ..utils.limits import MAX_CONSTRAINT_STATE_POSITIONS, MAX_CONSTRAINT_TRANSITION_POSITIONS
 from .automaton import UNREACHABLE, TokenAutomaton, sort_edges
@@ -174,7 +175,7 @@ class _Step:
         logits = self.logits.index_select(0, self.rows).float()
         logits[:, list(self.bound.banned_ids)] = -math.inf
         kept = logits.clone()
-        self.backend.truncate(kept, scale, top_p, top_k)
+        self.backend.truncate(kept, same_filters(kept, scale, top_p, top_k))
         return torch.maximum(kept, logits.sub_(DROPPED / min(scale, 1)), out=kept)
 
     def log_odds(self, token: np.ndarray, logit: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import torch
 
 from ..backends.base import Backend
 from ..backends.token_classes import TokenClasses
-from ..scoring.buffers import SamplerInput
+from ..scoring.buffers import SamplerInput, logit_scale
 
 
 def draw_in_classes(
@@ -22,7 +22,7 @@ def draw_in_classes(
     uniform: np.ndarray,
 ) -> torch.Tensor:
     """For each of the `rows` of logits [M, V], a token of its `chosen` class, by its `uniform` number."""
-    device = logits.device
+    device, scale = logits.device, logit_scale(temperature)
     numbers = torch.from_numpy(uniform).to(device)
     token = torch.empty(len(rows), dtype=torch.int64, device=device)
 
@@ -33,7 +33,7 @@ def draw_in_classes(
             logits[None, :, : len(classes.token_class)],
             source=rows[at][None],
             banned=classes.outside_dominant,
-            temperature=temperature,
+            scale=scale,
             uniform=numbers[at][None],
         )
         token[at] = backend.decide(inputs).token[0]
@@ -44,6 +44,6 @@ def draw_in_classes(
         gathered = logits.new_full((len(spans), max(span.stop - span.start for span in spans)), -math.inf)
         for line, row, span in zip(gathered, rows[at].tolist(), spans, strict=True):
             torch.index_select(logits[row], 0, members[span], out=line[: span.stop - span.start])
-        index = backend.decide(SamplerInput(gathered[None], temperature=temperature, uniform=numbers[at][None])).token
+        index = backend.decide(SamplerInput(gathered[None], scale=scale, uniform=numbers[at][None])).token
         token[at] = members[index[0] + index.new_tensor([span.start for span in spans])].long()
     return token

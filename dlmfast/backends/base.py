@@ -20,9 +20,10 @@ class Backend(Protocol):
     def decide(self, inputs: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
         """Scores the inputs. With a rule it also picks positions, and writes their tokens to `inputs.tokens`."""
 
-    def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
+    def truncate(self, logits: torch.Tensor, filters: torch.Tensor) -> None:
         """Sets to -inf, in place, what top-p and top-k drop from fp32 [M, V]. A NaN stays, for `decide` to report.
 
+        `filters` is float64 [M, 3]: each row's scale, top-p and top-k, as `filter_row` gives them.
         Top-p weighs the whole of softmax(scale * logits), and keeps the token that crosses p. Ties with the k-th stay.
         """
 

@@ -46,7 +46,7 @@ class CpuBackend:
             inputs.mask_id,
             inputs.banned.ids,
             None if inputs.uniform is None else inputs.uniform.numpy(),
-            inputs.inverse_temperature,
+            None if inputs.uniform is None else inputs.scales().numpy(),
             None if inputs.given is None else inputs.given.numpy(),
             token,
             values,
@@ -58,9 +58,8 @@ class CpuBackend:
             inputs.write_back(output)
         return output
 
-    def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
-        vocab = logits.shape[1]
-        _native.truncate(logits.numpy(), scale, top_p, min(top_k or vocab, vocab), self.simd, torch.get_num_threads())
+    def truncate(self, logits: torch.Tensor, filters: torch.Tensor) -> None:
+        _native.truncate(logits.numpy(), filters.contiguous().numpy(), self.simd, torch.get_num_threads())
 
     def kl(self, p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
         out = torch.empty(len(p), dtype=torch.float32, device="cpu")

@@ -30,8 +30,8 @@ class TritonBackend:
             decide(inputs, scan(inputs), given, rule, output)
         return output
 
-    def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
-        truncate(logits, scale, top_p, top_k)
+    def truncate(self, logits: torch.Tensor, filters: torch.Tensor) -> None:
+        truncate(logits, filters)
 
     def kl(self, p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
         return kl(p, q)

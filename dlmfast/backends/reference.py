@@ -46,22 +46,20 @@ class TorchBackend:
             inputs.write_back(output)
         return output
 
-    def truncate(self, logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> None:
+    def truncate(self, logits: torch.Tensor, filters: torch.Tensor) -> None:
         vocab = logits.shape[1]
-        for piece in logits.split(max(1, SORT_PIECE // vocab)):
-            width = min(top_k or vocab, vocab)
-            top = piece.topk(width).values
-            drop = piece < top[:, -1:]
-            if top_p is not None:
-                total = ((piece - top[:, :1]) * scale).exp_().sum(-1, keepdim=True)
-                running = ((top - top[:, :1]) * scale).exp_().cumsum(-1, dtype=torch.float64)
-                count = 1 + (running <= top_p * total).sum(-1, keepdim=True)
-                last = top.gather(-1, count.clamp(max=width) - 1)
-                # Of the tokens that tie with the last one kept, the lowest ids fill the places left.
-                places = torch.where(count > width, vocab, count - (top > last).sum(-1, keepdim=True))
-                tied = piece == last
-                drop |= (piece < last) | (tied & (tied.cumsum(-1, dtype=torch.int32) > places))
-            piece.masked_fill_(drop, -math.inf)
+        rows = max(1, SORT_PIECE // vocab)
+        for piece, own in zip(logits.split(rows), filters.split(rows), strict=True):
+            scale, top_p, top_k = own[:, :1].float(), own[:, 1:2].float(), own[:, 2:].clamp(max=vocab).long()
+            top = piece.topk(int(top_k.max())).values
+            total = ((piece - top[:, :1]) * scale).exp_().sum(-1, keepdim=True)
+            running = ((top - top[:, :1]) * scale).exp_().cumsum(-1, dtype=torch.float64)
+            count = torch.where(top_p > 1, vocab, (running <= top_p * total).sum(-1, keepdim=True)) + 1
+            last = top.gather(-1, count.minimum(top_k) - 1)
+            # Of the tokens that tie with the last one kept, the lowest ids fill the places that top-p has left.
+            places = torch.where(count > top_k, vocab, count - (top > last).sum(-1, keepdim=True))
+            tied = piece == last
+            piece.masked_fill_((piece < last) | (tied & (tied.cumsum(-1, dtype=torch.int32) > places)), -math.inf)
 
     def kl(self, p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
         rows = max(1, PIECE[p.device.type] // p.shape[1])
@@ -102,10 +100,13 @@ def score(
     bad = ~best.isfinite() | ~logits.amax(-1, keepdim=True).isfinite()
 
     if inputs.uniform is not None:
-        running = ((allowed - best) * inputs.inverse_temperature).exp().cumsum(-1)
-        token = (running <= inputs.uniform[at][:, None] * running[:, -1:]).sum(-1, keepdim=True)
+        scale = inputs.scales()[at[0], None]
+        running = ((allowed - best) * scale).exp().cumsum(-1)
+        drawn = (running <= inputs.uniform[at][:, None] * running[:, -1:]).sum(-1, keepdim=True)
+        token = torch.where(scale > 0, drawn, token)
     if inputs.given is not None:
-        token = inputs.given[at][:, None]
+        given = inputs.given[at][:, None]
+        token = torch.where(given == NOT_MASKED, token, given)
     bad |= (token < 0) | (token >= logits.shape[-1])
     token = token.masked_fill(bad, 0)
 

@@ -10,7 +10,7 @@ import torch
 
 from ..policies import rules
 from ..policies.rules import Rule
-from ..scoring.buffers import Banned, SamplerInput
+from ..scoring.buffers import Banned, SamplerInput, filter_row
 from .base import Backend
 from .reference import TorchBackend
 from .token_classes import ClassScores, TokenClasses
@@ -33,8 +33,10 @@ def check_decisions(backend: Backend, device: torch.device, small: bool = False)
             same(f"{label}: written tokens", actual_inputs.tokens, expected_inputs.tokens, 0)
     logits = (3 * random_tensor(4, 8208)).bfloat16().float()
     filtered = logits.to(device, copy=True)
-    backend.truncate(filtered, 2.0, 0.9, 20)
-    TorchBackend().truncate(logits, 2.0, 0.9, 20)
+    rows = [filter_row(2.0, 0.9, 20), filter_row(0.5, 0.99, 20), filter_row(3.0, 0.6, None), filter_row(1.0, None, 5)]
+    filters = torch.tensor(rows, dtype=torch.float64, device="cpu")
+    backend.truncate(filtered, filters.to(device))
+    TorchBackend().truncate(logits, filters)
     same("top-p and top-k", filtered, logits, 0)
     # Few requests need the KL or a constraint, so the check on first use does not pay for compiling their kernels.
     if not small:
@@ -71,10 +73,11 @@ def _cases(small: bool) -> Iterator[tuple[str, SamplerInput, Rule | None]]:
         inputs = SamplerInput(logits.to(dtype), MASK_ID, tokens)
         for rule in [factor] if small else [factor, *others]:
             yield f"{rule.name} on {dtype}", inputs, rule
+        scales = torch.tensor([1 / 9, 0], dtype=torch.float32, device="cpu")
         uniform = noise[..., 0].double().sigmoid().contiguous()
         yield (
             f"sampling on {dtype}",
-            dataclasses.replace(inputs, temperature=9.0, uniform=uniform, banned=Banned((7,))),
+            dataclasses.replace(inputs, scale=scales, uniform=uniform, banned=Banned((7,))),
             None,
         )
 

@@ -68,7 +68,7 @@ def compare_decision(
     if chosen.device_rule is not None:
         uniform = torch.full(inputs.shape, 0.7, dtype=torch.float64, device=device)
         variants["dlmfast sampled"] = _decision(
-            backend, dataclasses.replace(inputs, temperature=0.8, uniform=uniform), chosen
+            backend, dataclasses.replace(inputs, scale=1 / 0.8, uniform=uniform), chosen
         )
     else:
         token, values, _ = backend.decide(inputs).read()

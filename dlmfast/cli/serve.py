@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import bundled, policies
 from ..options import EngineConfig
@@ -54,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
         if importlib.util.find_spec(library) is None:
             raise ValueError(f"serve needs {library}, from the 'serve' extra: pip install '.[serve]' in a checkout")
     api_key = _api_key(arguments)
+    from ..server.sizing import describe_sizes
+
     # The port is taken before the model loads, so that a clash shows at once.
     with bind(arguments.host, arguments.port) as listener:
         server = build_server(arguments, api_key)
@@ -62,7 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
             warnings.warn(f"anyone who can reach {host} can use the model; set --api-key", stacklevel=1)
         listener.listen()
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        print(f"serving {printable(server.service.name)} at {url}/v1 (Ctrl-C stops it)", file=sys.stderr, flush=True)
+        # One line, because scripts wait for the first and read the address from it.
+        name, sizes = printable(server.service.name), describe_sizes(server.service.worker.engine.engine)
+        print(f"serving {name} at {url}/v1 (Ctrl-C stops it); {sizes}", file=sys.stderr, flush=True)
         server.run([listener])
     return 0
 
@@ -90,14 +94,17 @@ def build_server(arguments: argparse.Namespace, api_key: str | None) -> Server:
     from ..engine.engine import Engine
     from ..server.app import Server
     from ..server.service import Service
+    from ..server.sizing import serving_engine
     from ..server.worker import Worker
     from ..text.text_engine import TextEngine
 
     model, tokenizer = options.load_model(arguments)
-    # The second engine never runs a pass. It checks requests, off the thread of the first.
-    engine, checker = (TextEngine(Engine(model, **config), tokenizer) for _ in range(2))
+    # This engine never runs a pass. It checks requests, off the thread of the one that does.
+    unbounded: dict[str, Any] = config | {"kv_cache_tokens": 2**30}
+    checker = TextEngine(Engine(model, **unbounded), tokenizer)
     checker.check(defaults)
-    length = arguments.max_model_len or min(engine.engine.info.max_length or MAX_SERVED_LENGTH, MAX_SERVED_LENGTH)
+    length = arguments.max_model_len or min(checker.engine.info.max_length or MAX_SERVED_LENGTH, MAX_SERVED_LENGTH)
+    engine = TextEngine(serving_engine(model, config, length), tokenizer)
     name = arguments.served_model_name or arguments.model or bundled.NAME
     return Server(Service(Worker(engine, max_queue), checker, name, defaults, length), api_key)
 

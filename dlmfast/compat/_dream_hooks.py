@@ -13,6 +13,7 @@ from ..engine.engine import Engine
 from ..engine.prompts import check_ids, read_seeds
 from ..engine.sampler import new_generator
 from ..engine.wrapped_model import WrappedModel
+from ..models.forward_batch import Segment
 from ..models.info import ModelInfo, describe, unwrap
 from ..models.transformer import Transformer
 from ..options import DecodeParams, EngineConfig, split
@@ -90,7 +91,8 @@ class Hooks:
     def _logits(self, step: int) -> torch.Tensor:
         """[batch, length, V], shifted, with zeros at the padding."""
         rows = [line[cells] for line, cells in zip(self.grid, self.own, strict=True)]
-        computed = self.model.logits(rows, [np.arange(len(row)) for row in rows])
+        offsets = [np.maximum(np.arange(len(row)) - self.info.shift, 0).tolist() for row in rows]
+        computed = self.model([Segment(row, 0, len(row), own) for row, own in zip(rows, offsets, strict=True)])
         logits = computed.new_zeros((*self.grid.shape, computed.shape[1]))
         logits[torch.from_numpy(self.own)] = computed
         del computed

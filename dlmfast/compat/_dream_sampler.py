@@ -41,10 +41,12 @@ class DreamSampler(Sampler):
     def at_step(self, step: int) -> Sampler:
         return self if self.eos_penalty is None else dataclasses.replace(self, step=step)
 
-    def decide(self, backend: Backend, inputs: SamplerInput, rule: Rule | None) -> SamplerOutput:
+    def decide(
+        self, backend: Backend, inputs: SamplerInput, filters: torch.Tensor | None, rule: Rule | None
+    ) -> SamplerOutput:
         dtype = inputs.logits.dtype
         if self.filters or self.temperature not in (0, 1) or self.eos_penalty is not None:
-            inputs = dataclasses.replace(with_logits(inputs, self._filtered(backend, inputs)), temperature=1.0)
+            inputs = dataclasses.replace(with_logits(inputs, self._filtered(backend, inputs, filters)), scale=1.0)
         output = backend.decide(inputs)
         confidence, _, entropy, _ = output.values
         key = -entropy if self.alg == "entropy" else confidence
@@ -55,7 +57,7 @@ class DreamSampler(Sampler):
         confidence.copy_(key.to(dtype))
         return output
 
-    def _filtered(self, backend: Backend, inputs: SamplerInput) -> torch.Tensor:
+    def _filtered(self, backend: Backend, inputs: SamplerInput, filters: torch.Tensor | None) -> torch.Tensor:
         logits = inputs.logits[0].to(torch.float32, copy=True)
         if self.eos_penalty is not None:
             pad_id = token_id("pad_token_id", self.eos_penalty.pad_id, logits.shape[1])
@@ -66,10 +68,11 @@ class DreamSampler(Sampler):
         logits[:, inputs.mask_id].fill_(-math.inf)
         best, token = logits.max(-1, keepdim=True)
         logits[:, inputs.mask_id] = mask_logit
-        if self.filters:
-            self.truncate(backend, logits).scatter_(-1, token, best)
+        if filters is not None:
+            backend.truncate(logits, filters)
+            logits.scatter_(-1, token, best)
         # Shifted first, so that a tiny temperature cannot overflow. Only the mask's logit can then be positive.
-        logits.sub_(best).mul_(inputs.inverse_temperature)
+        logits.sub_(best).mul_(self.scale or 1.0)
         logits[:, inputs.mask_id] = torch.where(
             mask_logit < math.inf, logits[:, inputs.mask_id].clamp(max=1e30), mask_logit
         )

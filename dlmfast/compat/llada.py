@@ -29,7 +29,9 @@ class _UnrankedEnds(Sampler):
 
     unranked: Banned = field(default_factory=Banned)
 
-    def decide(self, backend: Backend, inputs: SamplerInput, rule: Rule | None) -> SamplerOutput:
+    def decide(
+        self, backend: Backend, inputs: SamplerInput, filters: torch.Tensor | None, rule: Rule | None
+    ) -> SamplerOutput:
         token_id("eos_id or eot_id", max(self.unranked.ids), inputs.logits.shape[2])
         token = backend.decide(inputs).token
         return backend.decide(dataclasses.replace(inputs, banned=self.unranked, uniform=None, given=token), rule)

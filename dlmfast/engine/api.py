@@ -128,6 +128,7 @@ def run(engine: Engine, requests: list[Request], after_pass: Callable[[], object
     finally:
         # After an error the traceback holds the engine, which must then not hold the KV cache.
         engine.abort_all()
+        engine.reset_prefix_cache()
     return [results[request] for request in requests]
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..models.families import Decoding
+from .prefix_tree import Grid
 
 
 class Block(NamedTuple):
@@ -19,6 +21,8 @@ class Block(NamedTuple):
     # Whether the sub-block is just the block's first position, which a block-causal model with shifted logits
     # predicts from the block before. It takes the likeliest token, whatever the policy and the temperature.
     leading: bool
+    # For a block-causal model: how many of the first positions a step needs only the keys of, in whole blocks.
+    context: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,13 @@ class BlockGrid:
     block_length: int
     sub_block_length: int
 
+    @functools.cached_property
+    def attention(self) -> Grid:
+        """The blocks that attention follows. Under full attention their length is 0."""
+        if not self.decoding.block_causal:
+            return Grid(0, 0)
+        return Grid(self.block_length, self.decoding.grid_origin(self.start) % self.block_length)
+
     def block_at(self, position: int) -> Block:
         causal = self.decoding.block_causal
         origin = self.decoding.grid_origin(self.start) if causal else self.start
@@ -38,7 +49,8 @@ class BlockGrid:
         visible = min(start + self.block_length, self.length) if causal else self.length
         has_leader = causal and bool(self.decoding.shift) and start > 0
         if has_leader and position == start:
-            return Block(start, stop, start, start + 1, start, leading=True)
+            return Block(start, stop, start, start + 1, start, leading=True, context=self.attention.floor(start - 1))
         sub_start = position - (position - start) % self.sub_block_length
         sub_stop = min(sub_start + self.sub_block_length, stop)
-        return Block(start, stop, max(sub_start, self.start, start + has_leader), sub_stop, visible, leading=False)
+        sub_start = max(sub_start, self.start, start + has_leader)
+        return Block(start, stop, sub_start, sub_stop, visible, leading=False, context=start)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ..scoring.scores import BLANK, NOT_MASKED, BlockScores
-from .runner import State
-from .sequence import Sequence
+from .sequence import NO_DRAWS, Sequence
 
 # A rough model of which position a policy takes next, fitted on replays of the bundled model and of roberta-base.
 # A candidate's weight falls by a factor e for this much less log-odds than the best one has, ...
@@ -22,36 +20,12 @@ SAME_TOKENS = 0.8
 # The candidates tried for the last place of a step.
 BRANCHES = 4
 
-
-class _Guess(NamedTuple):
-    chance: float
-    skipped_draws: int  # the random numbers that the steps before it use up
+_BLANK = np.array(BLANK, np.float32)[:, None]
 
 
-def draft(sequence: Sequence, count: int) -> list[State]:
-    """Up to `count` later states of the sequence's sub-block, the likeliest first."""
-    if not can_draft(sequence):
-        return []
-    scores = _remaining_scores(sequence)
-    ranked, per_step = _candidates(sequence, scores)
-    ranked = ranked[: (count + 1) * per_step + BRANCHES]
-    # An infinite log-odds would give a NaN weight.
-    log_odds = scores.log_odds[ranked].clip(-1e4, 1e4)
-    keys = (np.minimum.accumulate(log_odds) / LOG_ODDS_SCALE - RANK_PENALTY * np.arange(len(ranked))).tolist()
-    guesses = _likeliest(keys, per_step, len(sequence.masked), count)
-
-    # A copy of the stream yields the numbers that the sequence will draw, without using them up.
-    numbers = np.empty(0)
-    if guesses and sequence.random is not None and sequence.sampler.temperature:
-        most = max(each.skipped_draws for each in guesses.values()) + len(sequence.masked)
-        numbers = copy.deepcopy(sequence.random).random(most)
-    block, drafts = sequence.block, []
-    for ranks, guess in guesses.items():
-        tokens, commits = sequence.tokens.copy(), ranked[list(ranks)]
-        tokens[block.sub_start + commits] = scores.token[commits]
-        masked = np.flatnonzero(tokens[block.sub_start : block.sub_stop] == sequence.mask_id)
-        drafts.append(State(sequence, tokens, masked, numbers[guess.skipped_draws :][: len(masked)]))
-    return drafts
+class Draft(NamedTuple):
+    commits: dict[int, int]  # the token at each position that it fills, counted from the sub-block's start
+    uniform: np.ndarray  # the numbers that the sequence would draw in that state
 
 
 def can_draft(sequence: Sequence) -> bool:
@@ -59,44 +33,76 @@ def can_draft(sequence: Sequence) -> bool:
     return sequence.latest is not None and sequence.latest[0] == sequence.block.sub_start and len(sequence.masked) > 1
 
 
-def _remaining_scores(sequence: Sequence) -> BlockScores:
+def draft(sequence: Sequence, count: int) -> list[Draft]:
+    """Up to `count` later states of the sub-block, the likeliest first, of a sequence that `can_draft`."""
     assert sequence.latest is not None
     _, scores, choice = sequence.latest
-    token, values = scores.token.copy(), scores.values.copy()
-    token[choice.picks], values[:, choice.picks] = NOT_MASKED, np.array(BLANK)[:, None]
-    return BlockScores(token, values)
+    log_odds, masks = scores.values[3].tolist(), len(sequence.masked)
+    # A position that has just been masked again has no scores.
+    scored = [each for each in sequence.masked if each not in choice.remask] if len(choice.remask) else sequence.masked
+    ranked, per_step = _candidates(sequence, sorted(scored, key=log_odds.__getitem__, reverse=True))
+    ranked = ranked[: (count + 1) * per_step + BRANCHES]
+    keys, least = [], 1e4  # an infinite log-odds would give a NaN weight
+    for rank, position in enumerate(ranked):
+        if log_odds[position] < least:
+            least = max(log_odds[position], -1e4)
+        keys.append(least / LOG_ODDS_SCALE - RANK_PENALTY * rank)
+    guesses = _likeliest(keys, per_step, masks, count)
+
+    numbers = NO_DRAWS
+    if guesses and sequence.random is not None and sequence.sampler.temperature:
+        # The stream is put back, so that the sequence will draw these very numbers.
+        state = sequence.random.bit_generator.state
+        numbers = sequence.random.random(max(guesses.values()) + masks)
+        sequence.random.bit_generator.state = state
+    token = scores.token.item
+    return [
+        Draft({ranked[rank]: token(ranked[rank]) for rank in ranks}, numbers[skipped : skipped + masks - len(ranks)])
+        for ranks, skipped in guesses.items()
+    ]
 
 
-def _candidates(sequence: Sequence, scores: BlockScores) -> tuple[np.ndarray, int]:
+def _candidates(sequence: Sequence, ranked: list[int]) -> tuple[list[int], int]:
     """The masks in the order in which they may be committed, and how many a step may commit."""
-    ranked = scores.ranked(scores.masked())
-    if sequence.policy.may_remask or sequence.policy.needs:
+    policy = sequence.policy
+    if policy.may_remask or policy.needs:
         # A user's policy must not see a step that is not real, and others need more than the old scores hold.
         # If the last two steps were of one size, the next may be too.
-        sizes = [int(np.sum(sequence.order == sequence.commits - back)) for back in (1, 2)]
-        return ranked, max(sizes[0], 1) if sequence.commits > 1 and sizes[0] == sizes[1] else 1
-    picked = np.isin(ranked, sequence.fork().choose(scores).picks)
-    return np.concatenate([ranked[picked], ranked[~picked]]), max(int(picked.sum()), 1)
+        sizes = [np.count_nonzero(sequence.order == sequence.commits - back) for back in (1, 2)]
+        return ranked, max(int(sizes[0]), 1) if sequence.commits > 1 and sizes[0] == sizes[1] else 1
+    assert sequence.latest is not None
+    _, scores, choice = sequence.latest
+    if (rule := policy.device_rule) is not None:
+        picked = set(rule.among(scores, ranked))
+    else:
+        token, values = scores.token.copy(), scores.values.copy()
+        token[choice.picks], values[:, choice.picks] = NOT_MASKED, _BLANK
+        picked = set(sequence.ask(sequence.policy_state.copy(), BlockScores(token, values)).picks.tolist())
+    return sorted(ranked, key=picked.__contains__, reverse=True), max(len(picked), 1)
 
 
-def _likeliest(keys: list[float], per_step: int, masks: int, count: int) -> dict[frozenset[int], _Guess]:
-    """A best-first search over sets of candidates, given as ranks. Each set is one step on from an earlier one."""
-    chosen: dict[frozenset[int], _Guess] = {}
-    frontier: dict[frozenset[int], _Guess] = {}
+def _likeliest(keys: list[float], per_step: int, masks: int, count: int) -> dict[frozenset[int], int]:
+    """A best-first search over sets of candidates, given as ranks. Each set is one step on from an earlier one.
+
+    It returns the sets, each with the count of random numbers that the steps before it use up.
+    """
+    chosen: dict[frozenset[int], int] = {}
+    frontier: dict[frozenset[int], tuple[float, int]] = {}
     ranks: frozenset[int] = frozenset()
     chance, skipped = 1.0, 0
     while len(chosen) < count:
-        rest = [rank for rank in range(len(keys)) if rank not in ranks]
-        sure, last = rest[: per_step - 1], rest[per_step - 1 :][:BRANCHES]
-        weights = [math.exp(keys[rank] - keys[last[0]]) for rank in last]
-        for rank, weight in zip(last, weights, strict=True):
-            child = ranks.union(sure, [rank])
-            if len(child) < masks and child not in chosen:
-                by_other_paths = frontier[child].chance if child in frontier else 0
-                frontier[child] = _Guess(by_other_paths + chance * SAME_TOKENS * weight / sum(weights), skipped)
+        rest = [rank for rank in range(min(len(keys), len(ranks) + per_step + BRANCHES - 1)) if rank not in ranks]
+        if len(ranks) + per_step < masks and (last := rest[per_step - 1 :][:BRANCHES]):
+            sure, best = ranks.union(rest[: per_step - 1]), keys[last[0]]
+            weights = [math.exp(keys[rank] - best) for rank in last]
+            share = chance * SAME_TOKENS / sum(weights)
+            for rank, weight in zip(last, weights, strict=True):
+                if (child := sure | {rank}) not in chosen:
+                    by_other_paths = frontier[child][0] if child in frontier else 0
+                    frontier[child] = by_other_paths + share * weight, skipped
         if not frontier:
             break
         ranks = max(frontier, key=frontier.__getitem__)
-        chosen[ranks] = frontier.pop(ranks)
-        chance, skipped = chosen[ranks].chance, chosen[ranks].skipped_draws + masks - len(ranks)
+        chance, chosen[ranks] = frontier.pop(ranks)
+        skipped = chosen[ranks] + masks - len(ranks)
     return chosen

@@ -1,4 +1,4 @@
-"""Runs the transformer on its device: eagerly, or as CUDA graphs over fixed buffers that later calls use again.
+"""Runs the transformer as CUDA graphs, over fixed buffers that later calls use again.
 
 Only the forward pass is captured. The host launches the scoring kernels while the device is still busy with it, so
 they cost no time of their own, and one graph serves every policy and every sampling setting.
@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..models.forward_batch import ForwardBatch, Segment, forward_batch, pack, to_host_buffer, views
+from ..models.forward_batch import ForwardBatch, Segment, pack, to_host_buffer, views
 from ..models.transformer import Transformer
+from .kv_pool import buffer
 
 # The token counts that a pass is padded to. Up to 128 tokens a pass is bound by reading the weights, so padding is
 # nearly free. Past the last size it is bound by arithmetic, not by launches, and runs eagerly at its exact size.
@@ -27,43 +28,10 @@ GRAPH_SIZES = (32, 64, 128, 160, 192, 256, 288, 384, 512)
 GRAPH_KEYS = 1 << 20
 # Graphs are void once the KV cache has moved, so under graphs it grows in steps of this many slots.
 CACHE_STEP = 2048
-# A KV cache above this share of the GPU's memory is freed after a call, together with its graphs.
-KEPT_CACHE_SHARE = 0.25
 
 _capture_lock = threading.Lock()  # torch allows one capture at a time in a process
-_idle: weakref.WeakKeyDictionary[Transformer, CudaGraphRunner] = weakref.WeakKeyDictionary()
-_stream_owners: weakref.WeakValueDictionary[int, CudaGraphRunner] = weakref.WeakValueDictionary()
-
-
-class EagerRunner:
-    """Owns the KV cache's tensor. It never holds the model, which could then not be freed."""
-
-    cache_step = 1
-
-    def __init__(self) -> None:
-        self.kv_cache: torch.Tensor | None = None
-        self.in_use = False  # whether a sequence may have keys in it
-
-    def run(self, model: Transformer, backend: str, segments: list[Segment], slots: int) -> torch.Tensor:
-        """The segments' logits. `slots` is the size of cache that they need, or 0 for none."""
-        kv_cache: Any = self._cache(model, slots)
-        return model.logits(forward_batch(pack(segments), model.device, kv_cache), backend)
-
-    def _cache(self, model: Transformer, slots: int) -> torch.Tensor | None:
-        if slots and (self.kv_cache is None or self.kv_cache.shape[3] < slots):
-            self._grow(model, slots)
-        self.in_use = True
-        return self.kv_cache if slots else None
-
-    def _grow(self, model: Transformer, slots: int) -> None:
-        arch = model.arch
-        # By at least a quarter, so that requests that arrive one by one cause few copies.
-        slots = slots if self.kv_cache is None else max(slots, self.kv_cache.shape[3] * 5 // 4)
-        old = self.kv_cache = self.kv_cache if self.in_use else None  # freed first, if nothing in it is needed
-        shape = (arch.layers, 2, arch.kv_heads, _round_up(slots, self.cache_step), arch.head_dim)
-        self.kv_cache = _buffer(shape, model.dtype, model.device)
-        if old is not None:
-            self.kv_cache[:, :, :, : old.shape[3]] = old
+_idle: weakref.WeakKeyDictionary[Transformer, CudaGraphs] = weakref.WeakKeyDictionary()
+_stream_owners: weakref.WeakValueDictionary[int, CudaGraphs] = weakref.WeakValueDictionary()
 
 
 class Captured(NamedTuple):
@@ -71,39 +39,48 @@ class Captured(NamedTuple):
     replay: Callable[[], None] | None  # None on a CPU, and where the capture failed: the same buffers run eagerly
 
 
-class CudaGraphRunner(EagerRunner):
-    """Stays with its model between calls, and is lent to one engine at a time."""
+class CudaGraphs:
+    """Stay with their model between calls, and are lent to one engine at a time.
 
-    cache_step = CACHE_STEP
+    They never hold the model, which could then not be freed.
+    """
 
     def __init__(self, model: Transformer) -> None:
-        super().__init__()
-        self.weights = _addresses(model)
-        # All graphs write their logits here, which spares each a buffer of its own.
-        self.logits = _buffer((GRAPH_SIZES[-1], model.arch.vocab), model.dtype, model.device)
-        self.inputs = _buffer((4 * GRAPH_KEYS + 128 * GRAPH_SIZES[-1],), torch.uint8, model.device)
+        self.weights = addresses(model)
+        # All graphs read their batch here and write their logits here, which spares each buffers of its own.
+        self.inputs = buffer((4 * GRAPH_KEYS + 128 * GRAPH_SIZES[-1],), torch.uint8, model.device)
+        self.logits = buffer((GRAPH_SIZES[-1], model.arch.vocab), model.dtype, model.device)
+        self.kv_cache: list[torch.Tensor] = []  # the one that the graphs read
         self.stream: torch.cuda.Stream | None = None
-        self._forget_graphs()
+        self.forget()
 
-    @classmethod
-    def borrow(cls, model: Transformer) -> CudaGraphRunner:
-        runner = _idle.pop(model, None)
+    @staticmethod
+    def borrow(model: Transformer) -> CudaGraphs | None:
+        graphs = _idle.pop(model, None)
         # A graph holds addresses, so it is void once the model has been moved or cast.
-        return runner if runner is not None and runner.weights == _addresses(model) else cls(model)
+        return graphs if graphs is not None and graphs.weights == addresses(model) else None
 
     def give_back(self, model: Transformer) -> None:
-        self.in_use = False
-        if self.kv_cache is None or self.kv_cache.nbytes <= KEPT_CACHE_SHARE * device_memory(model.device):
-            _idle[model] = self
+        _idle[model] = self
 
-    def run(self, model: Transformer, backend: str, segments: list[Segment], slots: int) -> torch.Tensor:
-        wanted = sum(len(each.logit_offsets) for each in segments)
-        tokens = sum(len(each.tokens) for each in segments)
-        if max(tokens, wanted) > GRAPH_SIZES[-1] or sum(each.keys for each in segments) > GRAPH_KEYS:
-            return super().run(model, backend, segments, slots)
-        kv_cache, sizes = self._cache(model, slots), graph_sizes(tokens, wanted, len(segments))
+    @staticmethod
+    def can_hold(segments: list[Segment]) -> bool:
+        tokens, wanted, keys = _totals(segments)
+        # A capture is checked by its logits, so a pass of nothing but chunks of prompts runs eagerly.
+        return wanted > 0 and max(tokens, wanted) <= GRAPH_SIZES[-1] and keys <= GRAPH_KEYS
+
+    def run(
+        self, model: Transformer, backend: str, segments: list[Segment], kv_cache: list[torch.Tensor] | None
+    ) -> torch.Tensor:
+        """The segments' logits, valid until the next call. The caller must `forget` before `kv_cache` grows."""
+        if kv_cache is not None and kv_cache is not self.kv_cache:
+            if self.kv_cache:
+                self.forget()
+            self.kv_cache = kv_cache
+        tokens, wanted, _ = _totals(segments)
+        sizes = graph_sizes(tokens, wanted, len(segments))
         arrays = pack(segments, sizes)
-        inputs, key = to_host_buffer(arrays, model.device), (backend, bool(slots), sizes)
+        inputs, key = to_host_buffer(arrays, model.device), (backend, kv_cache is None, sizes)
         self.inputs[: len(inputs)].copy_(inputs, non_blocking=True)
         if key not in self.captured:
             tensors = views(self.inputs, [*arrays[:-1], np.empty(GRAPH_KEYS, np.int32)])
@@ -118,19 +95,16 @@ class CudaGraphRunner(EagerRunner):
                 captured.replay()
         return self.logits[:wanted]
 
-    def _forward(self, model: Transformer, backend: str, batch: ForwardBatch) -> None:
-        self.logits[: len(batch.logits_indices)] = model.logits(batch, backend)
-
-    def _grow(self, model: Transformer, slots: int) -> None:
-        self._forget_graphs()
-        super()._grow(model, slots)
-
-    def _forget_graphs(self) -> None:
+    def forget(self) -> None:
         # Destroying a graph frees the cuBLAS workspace that all graphs of its stream use (pytorch#193402). So the
         # graphs of a stream are only ever dropped together, and a rejected one is kept until then.
         self.captured: dict[Hashable, Captured] = {}
         self.rejected: list[Any] = []
         self.pool: Any = None
+        self.kv_cache = []
+
+    def _forward(self, model: Transformer, backend: str, batch: ForwardBatch) -> None:
+        self.logits[: len(batch.logits_indices)] = model.logits(batch, backend)
 
     def _capture(self, forward: Callable[[], None], logits: torch.Tensor) -> Callable[[], None] | None:
         """Captures a pass, and checks one replay against an eager run. Each run writes the same keys and values."""
@@ -158,7 +132,7 @@ class CudaGraphRunner(EagerRunner):
             return replay
 
     def _unshared_stream(self) -> torch.cuda.Stream:
-        """torch hands out 32 streams in turn, and another runner's graphs may be dropped while ours live."""
+        """torch hands out 32 streams in turn, and another engine's graphs may be dropped while ours live."""
         streams = (torch.cuda.Stream() for _ in range(32))
         stream = next((each for each in streams if each.cuda_stream not in _stream_owners), torch.cuda.Stream())
         _stream_owners[stream.cuda_stream] = self
@@ -199,20 +173,15 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def device_memory(device: torch.device) -> float:
-    return torch.cuda.get_device_properties(device).total_memory if can_capture(device) else float("inf")
+def addresses(model: Transformer) -> Hashable:
+    tensors = [*model.parameters(), *model.buffers()]
+    return model.device, model.dtype, *(tensor.data_ptr() for tensor in tensors if not tensor.is_mkldnn)
+
+
+def _totals(segments: list[Segment]) -> tuple[int, int, int]:
+    tokens, _, keys, offsets, *_ = zip(*segments, strict=True)
+    return sum(map(len, tokens)), sum(map(len, offsets)), sum(keys)
 
 
 def _round_up(number: int, step: int) -> int:
     return -(-number // step) * step
-
-
-def _buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    # A tensor made in a caller's inference mode could not be written by a later call outside it.
-    with torch.inference_mode(False):
-        return torch.empty(shape, dtype=dtype, device=device)
-
-
-def _addresses(model: Transformer) -> Hashable:
-    tensors = [*model.parameters(), *model.buffers()]
-    return model.device, model.dtype, *(tensor.data_ptr() for tensor in tensors if not tensor.is_mkldnn)

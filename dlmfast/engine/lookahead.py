@@ -7,59 +7,89 @@ import time
 from collections import Counter, defaultdict
 
 import numpy as np
+import torch
 
-from .drafts import can_draft, draft
+from ..models.forward_batch import Segment
+from .batch import Row, Scored
+from .blocks import Block
+from .cache_modes import logit_offsets
+from .drafts import Draft, can_draft, draft
 from .graphs import GRAPH_SIZES
-from .runner import ModelRunner, State
-from .sequence import Sequence, SequenceOutput
+from .kv_pool import KVPool
+from .sequence import Sequence
+
+
+def make_lookahead(drafts: int | str, mode: str, pool: KVPool | None, device: torch.device) -> Lookahead | None:
+    if isinstance(drafts, int):
+        return Lookahead(drafts, None, mode, pool) if drafts else None
+    # A CPU is bound by arithmetic, so a draft costs as much as the pass that it might save.
+    return Lookahead(0, DraftTuner(), mode, pool) if has_spare_rows(device) else None
 
 
 class Lookahead:
-    def __init__(self, drafts: int | str, runner: ModelRunner) -> None:
-        self.cache = runner.cache
-        self.drafts = drafts if isinstance(drafts, int) else 0
-        # A CPU is bound by arithmetic, so a draft costs as much as the pass that it might save.
-        self.tuner = DraftTuner() if drafts == "auto" and has_spare_rows(runner) else None
+    def __init__(self, drafts: int, tuner: DraftTuner | None, mode: str, pool: KVPool | None) -> None:
+        self.drafts, self.tuner, self.mode, self.pool = drafts, tuner, mode, pool
 
-    def propose(self, sequences: list[Sequence]) -> list[list[State]]:
-        """For each sequence, its own state and then its drafts."""
-        states = [[State(each, each.tokens, each.masked, each.draws())] for each in sequences]
-        count = self.drafts
-        if self.tuner is not None and any(map(can_draft, sequences)):
-            count = self.tuner.start_pass(sum(map(self._tokens, sequences)))
-        if count:
-            for sequence, own in zip(sequences, states, strict=True):
-                own += draft(sequence, count)
-        if self.tuner is not None and max(map(len, states), default=0) <= count:
+    def add_drafts(self, sequences: list[Sequence], rows: list[list[Row]], size: int, budget: float) -> None:
+        """Appends drafts to each sequence's own row, while the pass has rows to spare and the pool has slots."""
+        able = [(sequence, own) for sequence, own in zip(sequences, rows, strict=True) if can_draft(sequence)]
+        count = self.tuner.start_pass(size) if self.tuner is not None and able else self.drafts
+        if not count:
+            return
+        sizes = [len(own[0].segments) * len(own[0].segments[0].tokens) for _, own in able]
+        room, spare = int(min(count * sum(sizes), budget - size)), None
+        if self.pool is not None and room > 0:
+            spare = self.pool.spare(room)
+            room = len(spare)
+        used = 0
+        for (sequence, own), cost in zip(able, sizes, strict=True):
+            if (affordable := min(count, (room - used) // cost)) > 0:
+                for guess in draft(sequence, affordable):
+                    own.append(self._row(sequence, own[0], guess, None if spare is None else spare[used:]))
+                    used += cost
+        if self.tuner is not None and max(map(len, rows), default=0) <= count:
             self.tuner.discard_pass()  # with fewer drafts than asked for, it would make that count look cheap
-        return states
 
-    def advance(self, sequence: Sequence, states: list[State], outputs: list[SequenceOutput]) -> None:
-        """Takes the sequence's step, and a further one for as long as it stands exactly where a draft stood."""
-        block, sampler, unused = sequence.block, sequence.sampler, list(range(1, len(states)))
-        positions = slice(block.sub_start, block.sub_stop)
+    def _row(self, sequence: Sequence, own: Row, guess: Draft, spare: np.ndarray | None) -> Row:
+        """A draft reads the sequence's cache, and writes its own keys to spare slots."""
+        commits, segments = guess.commits, []
+        masked = [position for position in own.masked if position not in commits]
+        start, length = own.segments[0].start, len(own.segments[0].tokens)
+        offsets, first = logit_offsets(self.mode, sequence, masked, start), sequence.block.sub_start - start
+        for copy, each in enumerate(own.segments):
+            tokens, slots = each.tokens.copy(), each.slots
+            for position, token in commits.items():
+                tokens[first + position] = token
+            if slots is not None and spare is not None:
+                slots = slots.copy()
+                slots[start : start + length] = spare[copy * length : (copy + 1) * length]
+            segments.append(Segment(tokens, start, each.keys, offsets, slots, *each[5:]))
+        return Row(segments, own.width, masked, guess.uniform, own.sampler, own.rule)
 
-        def reached(state: State) -> bool:
-            same_tokens = np.array_equal(state.tokens[positions], sequence.tokens[positions])
-            return same_tokens and sequence.sampler == sampler and np.array_equal(state.uniform, sequence.draws())
+    def follow(self, sequence: Sequence, block: Block, rows: list[Row], scored: list[Scored]) -> None:
+        """After its own step in `block`, the sequence takes another for as long as it stands where a draft stood."""
+        unused, start = list(range(1, len(rows))), rows[0].segments[0].start
 
-        sequence.count_pass()
-        sequence.advance(outputs[0])
-        while unused and not sequence.done and sequence.block is block:
-            if (hit := next((index for index in unused if reached(states[index])), None)) is None:
+        def reached(row: Row) -> bool:
+            tokens = row.segments[0].tokens
+            return (
+                tokens.tobytes() == sequence.tokens[start : start + len(tokens)].tobytes()
+                and (row.sampler is sequence.sampler or row.sampler == sequence.sampler)
+                and row.uniform.tobytes() == sequence.draws().tobytes()
+            )
+
+        while not sequence.done and sequence.block is block:
+            hits = [index for index in unused if rows[index].masked == sequence.masked and reached(rows[index])]
+            if not hits:
                 break
-            unused.remove(hit)
-            sequence.advance(outputs[hit])
+            unused.remove(hits[0])
+            sequence.advance(*scored[hits[0]])
         if self.tuner is not None:
-            self.tuner.count_hits([index not in unused for index in range(1, len(states))])
+            self.tuner.count_hits([index not in unused for index in range(1, len(rows))])
 
     def end_pass(self) -> None:
         if self.tuner is not None:
             self.tuner.end_pass()
-
-    def _tokens(self, sequence: Sequence) -> int:
-        start, stop = self.cache.span(sequence)
-        return (stop - start) * (2 if sequence.sampler.cfg_scale else 1)
 
 
 class DraftTuner:
@@ -109,5 +139,5 @@ class DraftTuner:
         self.current = None
 
 
-def has_spare_rows(runner: ModelRunner) -> bool:
-    return runner.device.type == "cuda"
+def has_spare_rows(device: torch.device) -> bool:
+    return device.type == "cuda"

@@ -17,14 +17,16 @@ from ..scoring.buffers import Banned
 from ..utils.checks import token_id
 from ..utils.limits import MAX_LENGTH
 from .blocks import BlockGrid
+from .kv_pool import KVPool
 from .prompts import check_ids, read_prompts
 from .sampler import Sampler, new_generator
 from .sequence import Sequence
 
 
 class Processor:
-    def __init__(self, info: ModelInfo, backend: Backend) -> None:
-        self.info, self.backend = info, backend
+    def __init__(self, info: ModelInfo, backend: Backend, pool: KVPool | None) -> None:
+        self.info, self.backend, self.pool = info, backend, pool
+        self.banned = Banned()
         self.count = self.longest = 0
 
     def sequence(
@@ -46,11 +48,15 @@ class Processor:
         given = self._ids("tokens" if infill else "prompt", ids)
         grid = self._infill_grid(given, params, mask_id) if infill else self._answer_grid(len(given), params)
         self._check_length(grid.length)
+        if self.pool is not None and grid.start < grid.stop:
+            self.pool.check(grid.length, 2 if params.cfg_scale else 1)
         tokens = np.concatenate([given, np.full(grid.length - len(given), mask_id)])
 
         default_policy = self.info.decoding.policy or DEFAULT_POLICY
         policy = policies.resolve(default_policy if params.policy is None else params.policy)
-        banned, top_p = Banned(params.banned_ids), None if params.top_p == 1 else params.top_p
+        if self.banned.ids != params.banned_ids:  # one object, so that a pass can tell at once that its rows agree
+            self.banned = Banned(params.banned_ids)
+        banned, top_p = self.banned, None if params.top_p == 1 else params.top_p
         sampler = make_sampler(params.temperature, top_p, params.top_k, banned, mask_id, params.cfg_scale)
         answer, constrain = slice(grid.start, grid.stop if infill else grid.start + params.gen_length), None
         if params.constraint is not None:

@@ -7,9 +7,9 @@ import time
 import numpy as np
 import torch
 
-from ..scoring.scores import BlockScores
 from .result import Result, Step
-from .sequence import Sequence, Work
+from .sequence import Sequence
+from .work import Work
 
 
 class Request:
@@ -20,7 +20,7 @@ class Request:
         self.finish_reason: str | None = None  # "stop" (the answer holds an end token), "length", "abort" or "error"
         self._sequence, self._shown, self._backend = sequence, shown, backend
         self._error: Exception | None = None
-        self._added, self._finished = time.perf_counter(), 0.0
+        self._added, self._started, self._finished = time.perf_counter(), 0.0, 0.0
 
     def __repr__(self) -> str:
         return f"Request(id={self.id}, steps={self.steps}, finish_reason={self.finish_reason!r})"
@@ -37,18 +37,30 @@ class Request:
     def work(self) -> Work:
         return self._sequence.work
 
+    @property
+    def cached_tokens(self) -> int:
+        """How many tokens of the prompt it did not compute, because another request had."""
+        sequence = self._sequence
+        return sequence.tables[0].reused if sequence.tables else sequence.cached_tokens
+
+    @property
+    def queued_seconds(self) -> float:
+        """How long it has waited for a place in the batch and for room in the KV cache."""
+        return (self._started or self._finished or time.perf_counter()) - self._added
+
     def settled(self) -> list[int]:
         """The answer's first tokens, as far as they can no longer change. They are not cut at an end token."""
         return self._sequence.settled().tolist()
 
     def result(self) -> Result:
         """The result so far, as a batch of one row. Where nothing is committed yet, it holds the mask id."""
-        tokens, order, scores = self._arrays()
-        logprobs = np.where(order < 0, np.float32(0), -np.logaddexp(np.float32(0), -scores.log_odds))
+        tokens, order, confidence = self._arrays()
+        log_odds = self._sequence.log_odds[self._shown]
+        logprobs = np.where(order < 0, np.float32(0), -np.logaddexp(np.float32(0), -log_odds))
         return Result(
             _row(tokens),
             _row(order),
-            _row(scores.confidence),
+            _row(confidence),
             torch.from_numpy(np.array([self.steps])),
             torch.from_numpy(np.array([self.forwards])),
             (self._finished or time.perf_counter()) - self._added,
@@ -61,22 +73,24 @@ class Request:
     def last_step(self) -> Step:
         """What the last forward pass did, as a `Step` of one row."""
         sequence = self._sequence
-        tokens, order, scores = self._arrays()
+        tokens, order, confidence = self._arrays()
         phase, zones = None, []
         if sequence.latest is not None:
             start, latest, choice = sequence.latest
             start -= self._shown.start
             waiting = np.flatnonzero(tokens[start : start + len(latest.token)] == sequence.mask_id)
-            scores.confidence[start + waiting] = latest.confidence[waiting].clip(min=0)  # -inf if just remasked
+            confidence[start + waiting] = latest.confidence[waiting].clip(min=0)  # -inf if just remasked
             phase, zones = choice.phase, [(start + first, start + last) for first, last in choice.zones]
         committed = order >= sequence.commits_before_pass
         done = self.finish_reason is not None
-        return Step([self.id], _row(tokens), _row(committed), _row(scores.confidence), [done], [phase], [zones])
+        return Step([self.id], _row(tokens), _row(committed), _row(confidence), [done], [phase], [zones])
 
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray, BlockScores]:
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         sequence, shown = self._sequence, self._shown
-        tokens = sequence.tokens[shown].copy()
-        return tokens, sequence.order[shown].copy(), BlockScores(tokens, sequence.values[:, shown].copy())
+        return sequence.tokens[shown].copy(), sequence.order[shown].copy(), sequence.confidence[shown].copy()
+
+    def _start(self) -> None:
+        self._started = self._started or time.perf_counter()
 
     def _finish(self, reason: str | None = None, error: Exception | None = None) -> None:
         if reason is None:

@@ -1,190 +1,184 @@
-"""One forward pass: sequences in, scores out."""
+"""One forward pass and its scoring: `launch` starts them, and `collect` waits for the device."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from .. import backends
 from ..backends.ops import readable
-from ..models.forward_batch import to_device
+from ..models.forward_batch import Segment, forward_batch, pack, to_device
 from ..models.info import ModelInfo, unwrap
 from ..models.official import SharedWeights
 from ..models.transformer import Transformer
 from ..options import EngineConfig
 from ..scoring.buffers import SamplerInput, SamplerOutput
-from ..scoring.scores import BlockScores
 from ..utils.allocator import keep_freed_memory
 from ..utils.checks import token_id
-from .kv_cache import make_cache
-from .native_model import NativeModel, Query
-from .sampler import Sampler, guide
-from .sequence import Sequence, SequenceOutput
+from ..utils.memory import total_bytes
+from .batch import Batch, Group, GroupScores, Scored
+from .graphs import CACHE_STEP, CudaGraphs, addresses
+from .kv_pool import KVPool
+from .sampler import guide
 from .wrapped_model import WrappedModel
 
-
-class State(NamedTuple):
-    """Tokens to score: a sequence's own, or a draft of what they may be a few steps later."""
-
-    sequence: Sequence
-    tokens: np.ndarray
-    masked: np.ndarray  # the masks of the sequence's sub-block, counted from its start
-    uniform: np.ndarray  # the numbers that draw their tokens; empty at temperature 0
+# An idle engine keeps a KV cache of up to this share of the device's memory, for its prefixes or its graphs.
+KEPT_SHARE = 0.25
 
 
-class _Scored(NamedTuple):
-    """The states that share a sampler, after the kernels have been launched on them."""
+class Pending(NamedTuple):
+    """A pass that the device may still be working on."""
 
-    logits: torch.Tensor
-    source: np.ndarray  # [states, block]: each masked position's row of `logits`
-    output: SamplerOutput
-    applied_rule: bool
+    batch: Batch
+    logits: list[torch.Tensor]  # for each group
+    outputs: list[SamplerOutput]
+
+    def collect(self) -> list[Scored]:
+        """The scores of each row. All groups' reach the host in one copy."""
+        outputs = self.outputs
+        if len(outputs) > 1:
+            parts = torch.cat([each.buffer for each in outputs]).cpu().split([len(each.buffer) for each in outputs])
+            # Cloned, because a part may not start on the 8 bytes that its tokens need.
+            outputs = [SamplerOutput(each.shape, part.clone()) for each, part in zip(outputs, parts, strict=True)]
+        each_group = zip(self.batch.groups, self.logits, outputs, strict=True)
+        scores = [GroupScores(group, logits, *output.read()) for group, logits, output in each_group]
+        return [(scores[group], index) for group, index in self.batch.places]
 
 
-class ModelRunner:
-    def __init__(self, model: Any, info: ModelInfo, config: EngineConfig) -> None:
+class Runner:
+    def __init__(self, model: Any, info: ModelInfo, config: EngineConfig, cached: bool) -> None:
         # Logits from a device that has no kernels, such as Apple's, are scored on the CPU.
         self.device = info.device if info.device.type == "cuda" else torch.device("cpu")
         self.backend = backends.resolve(config.backend, self.device)
-        self.cache = make_cache(config.cache, info.decoding)
         inner = unwrap(model)
-        native = isinstance(inner, Transformer)
+        self._owns_weights = native = isinstance(inner, Transformer)
         capturable = native and self.backend.name == "triton" and self.device.type == "cuda"
         if config.graphs and not (capturable or (native and info.device.type == "cpu")):
             raise ValueError("graphs=True needs a diffusion model from load or convert, and the triton back end")
-        self.model: NativeModel | WrappedModel
-        if native or self.cache.stores or info.decoding.block_causal:
-            graphs = capturable if config.graphs is None else config.graphs
-            self.model = NativeModel(inner if native else _share_weights(inner), self.backend.name, self.cache, graphs)
+        self._uses_graphs = capturable if config.graphs is None else config.graphs
+        self._graphs: CudaGraphs | None = None
+        self.model: Transformer | WrappedModel
+        self.pool: KVPool | None = None
+        if native or cached or info.decoding.block_causal:
+            self.model = inner if native else _share_weights(inner)
+            if cached:
+                self.pool = KVPool(self.model, config.kv_cache_tokens, CACHE_STEP if self._uses_graphs else 1)
         else:
             self.model = WrappedModel(model, info)
+        self._reserved = False  # whether the KV cache stays, whatever its size
+        self._resting: tuple[Hashable, Hashable] | None = None  # the weights that the known prefixes belong to
         if info.device.type == "cpu":
             keep_freed_memory()
 
-    def run(self, states: list[State]) -> list[SequenceOutput]:
-        """Scores the states with one forward pass, and one copy from the device to the host."""
-        samplers, groups = _by_sampler(states)
-        wanted = [self._wanted(state) for state in states]
-        queries = []
-        for sampler, group in zip(samplers, groups, strict=True):
-            for unconditional in (False, True) if sampler.cfg_scale else (False,):
-                queries += [_query(states[i], wanted[i], unconditional) for i in group]
-        logits = readable(self.model(queries)).to(self.device)
-
-        scored, first = [], 0
-        for sampler, group in zip(samplers, groups, strict=True):
-            count = sum(len(wanted[i]) for i in group) * (2 if sampler.cfg_scale else 1)
+    @torch.no_grad()
+    def launch(self, batch: Batch) -> Pending:
+        pending, first = Pending(batch, [], []), 0
+        if not batch.groups:
+            if batch.segments:
+                self._forward(batch.segments)
+            return pending
+        logits = readable(self._forward(batch.segments)).to(self.device)
+        tensors = iter(to_device([array for group in batch.groups for array in group.arrays.values()], self.device))
+        for group in batch.groups:
+            count = group.bounds[-1] * (2 if group.sampler.cfg_scale else 1)
             own = logits if count == len(logits) else logits[first : first + count]
-            scored.append(self._score(sampler, [states[i] for i in group], [wanted[i] for i in group], own))
+            own, output = self._score(group, own, {name: next(tensors) for name in group.arrays})
+            pending.logits.append(own)
+            pending.outputs.append(output)
             first += count
+        return pending
 
-        outputs: list[Any] = [None] * len(states)
-        for group, each, (token, values, picked) in zip(groups, scored, _read(scored), strict=True):
-            first = 0
-            for row, i in enumerate(group):
-                sequence, count = states[i].sequence, len(wanted[i])
-                length = sequence.block.sub_stop - sequence.block.sub_start
-                reads_logits = sequence.policy.logits_blocks or sequence.constrain is not None
-                outputs[i] = SequenceOutput(
-                    BlockScores(token[row, :length], values[:, row, :length]),
-                    picked[row, :length] if each.applied_rule else None,
-                    each.logits[first : first + count] if reads_logits else None,
-                    each.source[row, :length] - first,
-                )
-                first += count
-        return outputs
+    def reserve(self) -> None:
+        self._reserved = True
+        if self.pool is not None and self.pool.allocated < self.pool.limit:
+            if self._graphs is not None:
+                self._graphs.forget()
+            self.pool.grow(self.pool.limit)
 
-    def free(self, sequence: Sequence, idle: bool) -> None:
-        self.cache.free(sequence)
-        if idle and isinstance(self.model, NativeModel):
-            self.model.release()
+    def wake(self) -> None:
+        """Takes up what an idle engine has kept, as far as it is still good for the model's weights."""
+        if not isinstance(self.model, Transformer):
+            return
+        if self.pool is not None and self._resting is not None:
+            (places, versions), self._resting = self._resting, None
+            if places != addresses(self.model):
+                self._graphs = None
+                self.pool.clear()
+            elif versions != _versions(self.model):
+                self.pool.forget_prefixes()
+        if self._uses_graphs and self._graphs is None:
+            self._graphs = CudaGraphs.borrow(self.model)
+            if self._graphs is not None and self.pool is not None:
+                self.pool.adopt(self._graphs.kv_cache)
 
-    def out_of_memory(self, sequences: list[Sequence]) -> str:
-        """What was too large, and what to do about it."""
-        longest = max(each.grid.length for each in sequences)
-        block = max(each.block.stop - each.block.start for each in sequences)
-        sizes = f"{len(sequences)} rows of up to {longest} tokens, in blocks of {block}"
-        remedies = ["batch_size (or pass fewer prompts)"] * (len(sequences) > 1) + ["gen_length", "block_length"]
-        advice = f"lower {' or '.join(remedies)}"
-        if isinstance(self.model, NativeModel) and self.cache.stores:
-            arch, dtype = self.model.model.arch, self.model.model.dtype
-            values = 2 * arch.layers * arch.kv_heads * arch.head_dim * self.cache.first_unused_slot()
-            sizes += f", with a KV cache of {values * dtype.itemsize / 1e6:,.0f} MB"
-            advice += ", or pass cache='none'"
-        return f"out of memory on {self.device} while decoding {sizes}: {advice}"
+    def rest(self) -> None:
+        """Called when no request is left. Gives up the device's memory, unless it holds prefixes worth keeping."""
+        pool = self.pool
+        if pool is not None and not self._owns_weights:
+            pool.forget_prefixes()  # its owner may train the object, or switch its adapters, with no sign of it
+        if pool is not None and (self._reserved or (pool.taken and (pool.max_tokens or _is_small(pool.layers)))):
+            self._resting = self._resting or (addresses(pool.model), _versions(pool.model))
+        else:
+            self.release()
 
-    def _wanted(self, state: State) -> np.ndarray:
-        """The positions that get logits: the masked ones, unless the policy reads those of whole blocks."""
-        sequence = state.sequence
-        block, grid, blocks = sequence.block, sequence.grid, sequence.policy.logits_blocks
-        if not blocks:
-            return block.sub_start + state.masked
-        sees_more = self.cache.computes_later_blocks and not grid.decoding.block_causal
-        more = (blocks - 1) * grid.sub_block_length if sees_more else 0
-        return np.arange(block.sub_start, min(block.sub_stop + more, grid.stop))
+    def release(self) -> None:
+        """Frees the KV cache. Graphs stay with the model for the next engine, together with a small cache."""
+        if self._graphs is not None and _is_small(self._graphs.kv_cache):
+            self._graphs.give_back(self.model)  # type: ignore[arg-type]
+        self._graphs = self._resting = None
+        if self.pool is not None:
+            self.pool.clear()
 
-    def _score(self, sampler: Sampler, states: list[State], wanted: list[np.ndarray], logits: torch.Tensor) -> _Scored:
+    def _forward(self, segments: list[Segment]) -> torch.Tensor:
+        """[M, V]: the logits that the segments want, end to end. Valid until the next call."""
+        model, pool = self.model, self.pool
+        if isinstance(model, WrappedModel):
+            return model(segments)
+        if pool is not None and pool.must_grow:
+            if self._graphs is not None:
+                self._graphs.forget()
+            pool.grow()
+        kv_cache = None if pool is None else pool.layers
+        if self._uses_graphs and CudaGraphs.can_hold(segments):
+            self._graphs = self._graphs or CudaGraphs(model)
+            return self._graphs.run(model, self.backend.name, segments, kv_cache)
+        return model.logits(forward_batch(pack(segments), model.device, kv_cache), self.backend.name)
+
+    def _score(
+        self, group: Group, logits: torch.Tensor, tensors: dict[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, SamplerOutput]:
+        sampler = group.sampler
         # A bare callable shows its vocabulary only now, and the kernels index by these ids.
         token_id("mask_id", sampler.mask_id, logits.shape[1])
         if sampler.banned.ids:
             token_id("the banned id", sampler.banned.ids[-1], logits.shape[1])
-        if sampler.cfg_scale:
-            logits = guide(logits, sampler.cfg_scale)
-
-        shape = len(states), max(each.sequence.block.sub_stop - each.sequence.block.sub_start for each in states)
-        source, uniform = np.full(shape, -1, np.int64), np.zeros(shape if sampler.temperature else 0)
-        first = 0
-        for row, (state, positions) in enumerate(zip(states, wanted, strict=True)):
-            whole_block = state.sequence.policy.logits_blocks
-            source[row, state.masked] = first + (state.masked if whole_block else np.arange(len(positions)))
-            first += len(positions)
-            if sampler.temperature:
-                uniform[row, state.masked] = state.uniform
-        tensors = to_device([source, uniform.view(np.int64)] if sampler.temperature else [source], self.device)
+        if "weights" in tensors:
+            logits = guide(logits, tensors["weights"])
         inputs = SamplerInput(
-            logits.expand(len(states), -1, -1),
+            logits.expand(len(group.widths), -1, -1),
             sampler.mask_id,
-            source=tensors[0],
+            source=tensors["source"],
             banned=sampler.banned,
-            temperature=sampler.temperature,
-            uniform=tensors[1].view(torch.float64) if sampler.temperature else None,
+            scale=tensors.get("scale", 1.0),
+            uniform=tensors.get("uniform"),
         )
-        # The kernels apply one rule to all rows. Where the rules differ, each is applied on the host.
-        rule = states[0].sequence.device_rule
-        rule = rule if all(state.sequence.device_rule == rule for state in states[1:]) else None
-        return _Scored(logits, source, sampler.decide(self.backend, inputs, rule), rule is not None)
+        return logits, sampler.decide(self.backend, inputs, tensors.get("filters"), group.rule)
 
 
-def _by_sampler(states: list[State]) -> tuple[list[Sampler], list[list[int]]]:
-    """The distinct samplers, and the indices of the states that use each. Hashing would read every banned id."""
-    samplers: list[Sampler] = []
-    groups: list[list[int]] = []
-    for index, state in enumerate(states):
-        sampler = state.sequence.sampler
-        if sampler in samplers:
-            groups[samplers.index(sampler)].append(index)
-        else:
-            samplers.append(sampler)
-            groups.append([index])
-    return samplers, groups
+def _is_small(layers: list[torch.Tensor]) -> bool:
+    return not layers or sum(each.nbytes for each in layers) <= KEPT_SHARE * total_bytes(layers[0].device)
 
 
-def _query(state: State, wanted: np.ndarray, unconditional: bool) -> Query:
-    sequence = state.sequence
-    tokens = np.where(sequence.given, sequence.mask_id, state.tokens) if unconditional else state.tokens
-    return Query(sequence, tokens, wanted, state.tokens is not sequence.tokens, unconditional)
-
-
-def _read(scored: list[_Scored]) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Brings all groups' outputs to the host in one copy. This is where a step waits for the device."""
-    outputs = [each.output for each in scored]
-    if len(outputs) > 1:
-        parts = torch.cat([each.buffer for each in outputs]).cpu().split([len(each.buffer) for each in outputs])
-        # Cloned, because a part may not start on the 8 bytes that its tokens need.
-        outputs = [SamplerOutput(each.shape, part.clone()) for each, part in zip(outputs, parts, strict=True)]
-    return [each.read() for each in outputs]
+def _versions(model: Transformer) -> Hashable:
+    """Changes when a weight is written in place. Tensors that were made in inference mode do not count writes."""
+    versions = []
+    for tensor in model.parameters():
+        with contextlib.suppress(RuntimeError):
+            versions.append(tensor._version)
+    return tuple(versions)
 
 
 def _share_weights(model: Any) -> Transformer:

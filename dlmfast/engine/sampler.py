@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -11,14 +12,14 @@ import torch
 
 from ..backends.base import Backend
 from ..policies.rules import Rule
-from ..scoring.buffers import Banned, SamplerInput, SamplerOutput
+from ..scoring.buffers import Banned, SamplerInput, SamplerOutput, logit_scale
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """The filters choose the token; all scores come from the unfiltered logits. The drop-ins override `decide`.
+    """One request's settings. The filters choose the token; all scores come from the unfiltered logits.
 
-    The requests of a pass whose samplers are equal are scored together.
+    The drop-ins override `decide`, to score as upstream does.
     """
 
     temperature: float = 0.0
@@ -32,34 +33,46 @@ class Sampler:
     def filters(self) -> bool:
         return self.top_p is not None or self.top_k is not None
 
+    @functools.cached_property
+    def scale(self) -> float:
+        return logit_scale(self.temperature)
+
+    @functools.cached_property
+    def group(self) -> tuple[object, ...]:
+        """Rows for which this is equal are scored by the same launches, each with its own numbers."""
+        if type(self) is not Sampler:  # a subclass may read any field
+            return type(self), *(getattr(self, each.name) for each in dataclasses.fields(self))
+        return self.mask_id, self.banned, bool(self.cfg_scale), bool(self.temperature) and self.filters
+
     def at_step(self, step: int) -> Sampler:
         """The sampler of a request that has taken this many steps, for a subclass that changes as it goes."""
         return self
 
-    def decide(self, backend: Backend, inputs: SamplerInput, rule: Rule | None) -> SamplerOutput:
-        """All rows of `inputs.logits` are views of one [M, V]."""
-        if self.temperature and self.filters:
+    def decide(
+        self, backend: Backend, inputs: SamplerInput, filters: torch.Tensor | None, rule: Rule | None
+    ) -> SamplerOutput:
+        """Scores a group. All rows of `inputs.logits` are views of one [M, V], and `filters` is `truncate`'s for it."""
+        if filters is not None and self.temperature:
             logits = inputs.logits[0].to(torch.float32, copy=True)
             logits[:, inputs.mask_id].fill_(-math.inf)
             if (banned := inputs.banned.table(logits)) is not None:
                 logits.masked_fill_(banned, -math.inf)
-            drawn = backend.decide(with_logits(inputs, self.truncate(backend, logits))).token
-            inputs = dataclasses.replace(inputs, uniform=None, given=drawn)
+            backend.truncate(logits, filters)
+            inputs = dataclasses.replace(inputs, uniform=None, given=backend.decide(with_logits(inputs, logits)).token)
         return backend.decide(inputs, rule)
-
-    def truncate(self, backend: Backend, logits: torch.Tensor) -> torch.Tensor:
-        backend.truncate(logits, min(1 / (self.temperature or 1), 1e30), self.top_p, self.top_k)
-        return logits
 
 
 def with_logits(inputs: SamplerInput, logits: torch.Tensor) -> SamplerInput:
     return dataclasses.replace(inputs, logits=logits.expand(len(inputs.logits), -1, -1))
 
 
-def guide(logits: torch.Tensor, cfg_scale: float) -> torch.Tensor:
-    """Classifier-free guidance, on the conditional rows followed by the unconditional ones."""
+def guide(logits: torch.Tensor, weights: torch.Tensor | float) -> torch.Tensor:
+    """Classifier-free guidance, on the conditional rows followed by the unconditional ones.
+
+    `weights` is `cfg_scale + 1`: one for all, or fp32 [M, 1] for the conditional rows.
+    """
     conditional, unconditional = logits.float().chunk(2)
-    guided = unconditional + (cfg_scale + 1) * (conditional - unconditional)
+    guided = unconditional + weights * (conditional - unconditional)
     # A token that the model rules out in both would otherwise become -inf - -inf.
     return guided.masked_fill_(conditional == -math.inf, -math.inf)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 from typing import Any
 
@@ -12,10 +13,10 @@ from torch import nn
 
 from ..backends.cudnn import without_cudnn_attention
 from ..models import masked_lm
+from ..models.forward_batch import Segment
 from ..models.info import ModelInfo, unwrap
 from ..models.transformer import Transformer
 from ..utils.checks import OutsideVocabulary, token_id
-from .native_model import Query
 
 
 class WrappedModel:
@@ -27,17 +28,12 @@ class WrappedModel:
         ):
             warnings.warn("the model's dropout is on, so its tokens are random; call model.eval()", stacklevel=5)
 
-    def __call__(self, queries: list[Query]) -> torch.Tensor:
-        for query in queries:
-            length = len(query.tokens)
-            query.sequence.work.add(length, length, length, len(query.wanted) if self.narrow else length)
-        return self.logits([query.tokens for query in queries], [query.wanted for query in queries])
-
-    def logits(self, rows: list[np.ndarray], wanted: list[np.ndarray]) -> torch.Tensor:
-        """[M, V]: the predictions for each row's wanted positions, end to end."""
+    def __call__(self, segments: list[Segment]) -> torch.Tensor:
+        """[M, V]: the logits that the segments want, end to end. Each is a whole sequence."""
+        rows, wanted = [each.tokens for each in segments], [each.logit_offsets for each in segments]
         lengths = np.array([len(row) for row in rows])
         line = np.repeat(np.arange(len(rows)), [len(each) for each in wanted])
-        source = np.maximum(np.concatenate(wanted) - self.info.shift, 0)
+        source = np.fromiter(itertools.chain.from_iterable(wanted), np.int64, len(line))
         if lengths.min() == lengths.max() or self._ignores_padding:
             return self._logits(rows, line, source)
 

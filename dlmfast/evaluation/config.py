@@ -13,10 +13,12 @@ _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _ADDED = {"quantize": None, "adapter_digest": None, "constraint": None, "grader": None, "grader_digest": None}
 # The keys for which that value is unknown. They are compared only if the stored config has them.
 _UNKNOWN = ("model_digest", "tokenizer_digest", "policy_digest", "family")
+# These change when a token is computed, and not which.
+_SCHEDULING = ("batch_size", "kv_cache_tokens", "max_batch_tokens", "prefix_caching")
 # A run may be resumed although these differ. `Folder` checks the number of questions.
-_MAY_DIFFER = ("batch_size", "grader_version", "questions")
+_MAY_DIFFER = (*_SCHEDULING, "grader_version", "questions")
 # A report shows these options elsewhere than in a method's label.
-_NOT_IN_LABELS = ("policy", "gen_length", "block_length", "seed", "batch_size", "backend", "graphs")
+_NOT_IN_LABELS = ("policy", "gen_length", "block_length", "seed", "backend", "graphs", *_SCHEDULING)
 _NAMES = {
     "model_digest": "model content (weights or config)",
     "sampled_digest": "model content",

@@ -10,7 +10,7 @@ from ..models.architecture import Mixture, read_architecture
 from ..models.families import families_of
 
 if TYPE_CHECKING:
-    from ..engine.sequence import Work
+    from ..engine.work import Work
 
 _LLAMA = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
 

@@ -84,10 +84,13 @@ class Tracer:
             self._warm_up(wanted)
         live = {self._add(each): each for each in wanted}
         seconds = dict.fromkeys(live, 0.0)
+        started = time.perf_counter()
         while self.engine.busy:
-            started = time.perf_counter()
             ended = dict(self._step())
             # Each pass ends in a read from the device, so the clock needs no other synchronisation.
+            # One that only computed chunks of prompts is charged together with the next.
+            if not self.engine.stepped:
+                continue
             share = (time.perf_counter() - started) / len(self.engine.stepped)
             for request in list(self.engine.stepped):
                 seconds[request] += share
@@ -96,6 +99,7 @@ class Tracer:
                     ended[request] = self.engine.abort(request)
             for request, result in ended.items():
                 finish(live.pop(request), self._trace(request, result, seconds.pop(request)))
+            started = time.perf_counter()
 
     def _add(self, wanted: TraceRequest) -> Request:
         params = self.params.copy()
@@ -120,6 +124,7 @@ class Tracer:
             for request in list(self.engine.stepped):
                 if request.forwards >= WARMUP_PASSES and self.info.device.type != "cuda":
                     self.engine.abort(request)
+        self.engine.reset_prefix_cache()  # or the first answers would be spared their prompts
         self._warm = True
 
     def _confidence(self, result: Result, without: Sequence[int]) -> np.ndarray:

@@ -64,7 +64,7 @@ class Scorer:
         blocks = {"block_length": self.settings.block_length} if self.info.decoding.block_causal else {}
         first = len(context) - self.info.shift
         logits = self.model(ids.to(self.info.device), **blocks).logits[:, first : first + tails.shape[1]].float()
-        scores = (guide(logits, scale) if scale else logits).log_softmax(-1)
+        scores = (guide(logits, scale + 1) if scale else logits).log_softmax(-1)
         # NaN, +inf and a row of -inf all make the row NaN. As in `decode`, only masked positions matter.
         bad = scores.isnan().any(-1).cpu() & (tails == self.mask_id)
         if bad.any():

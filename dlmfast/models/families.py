@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from ..utils.checks import one_of
 
 # The config key that names the family, where `model_type` is shared by two.
@@ -40,13 +38,6 @@ class Decoding:
     def grid_origin(self, prompt_length: int) -> int:
         """A position at which a block begins."""
         return 0 if self.block_grid == "absolute" else prompt_length
-
-    def key_counts(self, positions: np.ndarray, length: int, block_length: int, prompt_length: int) -> np.ndarray:
-        """How many of a sequence's first `length` tokens each of the positions attends to."""
-        if not self.block_causal:
-            return np.full_like(positions, length)
-        block_ends = positions + block_length - (positions - self.grid_origin(prompt_length)) % block_length
-        return np.minimum(block_ends, length)
 
 
 @dataclass(frozen=True)

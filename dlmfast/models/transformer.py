@@ -68,6 +68,7 @@ class Transformer(nn.Module):
         self.config = SimpleNamespace(**config)
         self.arch = arch = read_architecture(config)
         self.quantize = weights.quantize
+        self.weights_version = 0  # counts the calls of `update_weights`, which void all cached keys
         self.adapter: str | None = None  # the folder of the adapter that `load` merged
         # The head is the largest matrix, so it is built first, while there is room for its temporary copies.
         # A tied head multiplies by the embedding itself, unless it is quantised.
@@ -101,6 +102,7 @@ class Transformer(nn.Module):
     def update_weights(self, named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]) -> None:
         """Replaces any of the weights, by their official names, in place. After a ValueError nothing has changed."""
         update_weights(self, named_tensors)
+        self.weights_version += 1
 
     @torch.no_grad()
     def logits(self, batch: ForwardBatch, backend: str) -> torch.Tensor:

@@ -26,6 +26,22 @@ class Banned:
         return self._tables.get(key)
 
 
+def logit_scale(temperature: float) -> float:
+    """1 / temperature, clamped so that in fp32 neither 0 * inf nor inf * 0 can arise. Greedy decoding has 0."""
+    return min(max(1 / temperature, 1e-30), 1e30) if temperature else 0.0
+
+
+def filter_row(scale: float, top_p: float | None, top_k: int | None) -> tuple[float, float, float]:
+    """One row of the `filters` that `truncate` takes. No rounding can make a sum exceed a top-p of 2."""
+    return scale, 2.0 if top_p is None else top_p, top_k or 2**30
+
+
+def same_filters(logits: torch.Tensor, scale: float, top_p: float | None, top_k: int | None) -> torch.Tensor:
+    """`filters` that treat all rows of these logits alike."""
+    row = torch.tensor(filter_row(scale, top_p, top_k), dtype=torch.float64, device=logits.device)
+    return row.expand(len(logits), 3)
+
+
 @dataclass(frozen=True)
 class SamplerInput:
     """Positions to score, as [rows, block]. The caller ensures that all tensors share a device, and ids are in range.
@@ -39,19 +55,20 @@ class SamplerInput:
     tokens: torch.Tensor | None = None  # a rule's picks are written here
     source: torch.Tensor | None = None  # int64, contiguous: which of its row's logits each position reads
     banned: Banned = field(default_factory=Banned)
-    temperature: float = 0.0
-    uniform: torch.Tensor | None = None  # float64 in [0, 1), contiguous: draw the token, at `temperature`
-    given: torch.Tensor | None = None  # int64, contiguous: score this token instead of choosing one
+    # `logit_scale` of the temperature: one for all, or contiguous fp32 [rows]. A row at 0 takes its best token.
+    scale: float | torch.Tensor = 1.0
+    uniform: torch.Tensor | None = None  # float64 in [0, 1), contiguous: draw the token, from softmax(scale * logits)
+    given: torch.Tensor | None = None  # int64, contiguous: score this token instead of choosing one, unless it is -1
 
     @property
     def shape(self) -> tuple[int, int]:
         shape = (self.logits if self.source is None else self.source).shape
         return shape[0], shape[1]
 
-    @property
-    def inverse_temperature(self) -> float:
-        # Clamped so that in fp32 neither 0 * inf nor inf * 0 can arise.
-        return min(max(1 / self.temperature, 1e-30), 1e30) if self.temperature else 1.0
+    def scales(self) -> torch.Tensor:
+        if isinstance(self.scale, torch.Tensor):
+            return self.scale
+        return torch.full(self.shape[:1], self.scale, dtype=torch.float32, device=self.logits.device)
 
     def sources(self) -> torch.Tensor:
         """`source` if it was given. Otherwise each masked position reads its own logits."""

@@ -48,7 +48,7 @@ class Reply:
         usage = self._chunk([], self._usage(outputs)) if self.body.stream_options.include_usage else ""
         return f"{usage}data: [DONE]\n\n"
 
-    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, int] | None = None) -> str:
+    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> str:
         counted = {"usage": usage} if self.body.stream_options.include_usage else {}
         return event(self.header | {"choices": choices} | counted)
 
@@ -83,10 +83,18 @@ class Reply:
             ends.append(len(settled.text))
         return [settled.text[start:end] for start, end in itertools.pairwise(ends)]
 
-    def _usage(self, outputs: Sequence[CompletionOutput]) -> dict[str, int]:
+    def _usage(self, outputs: Sequence[CompletionOutput]) -> dict[str, Any]:
         prompt = sum(len(output.prompt_token_ids) for output in outputs[:: self.body.n])
         completion = sum(len(output.token_ids) for output in outputs)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        # A prompt counts once for its `n` samples, so it counts as cached only as far as none of them computed it.
+        samples = [outputs[first : first + self.body.n] for first in range(0, len(outputs), self.body.n)]
+        cached = sum(min(output.cached_tokens for output in own) for own in samples)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
 
 
 def event(data: dict[str, Any]) -> str:

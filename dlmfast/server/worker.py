@@ -110,6 +110,8 @@ class Worker:
             return
         self.metrics.answers.labels(output.finish_reason).inc()
         self.metrics.prompt_tokens.inc(len(output.prompt_token_ids))
+        self.metrics.cached_tokens.inc(output.cached_tokens)
+        self.metrics.queue_time.observe(completion.request.queued_seconds)
         self.metrics.generation_tokens.inc(len(output.token_ids))
 
     def _report(self, completions: Iterable[Completion]) -> None:

@@ -27,6 +27,7 @@ class CompletionOutput:
     order: list[int]  # for each token, the step that committed it, from 0
     forwards: int  # the forward passes that the answer took part in
     prompt_token_ids: list[int] = field(repr=False)
+    cached_tokens: int = field(default=0, repr=False, compare=False)  # of the prompt, which another answer computed
 
 
 class Completion:
@@ -41,6 +42,7 @@ class Completion:
         """`options` are the keywords of `Engine.add`. Without `stream`, `text` may stay empty until the end."""
         suited = {} if prompt.gen_length is None else {"gen_length": prompt.gen_length}
         self.prompt_ids, self.options, self.stops, self.stream = prompt.ids, {**suited, **options}, stops, stream
+        self.turn = 0  # its place in the queue
         self.text = ""
         self.has_new_text = False  # whether the last step gave a stream something to send
         self.output: CompletionOutput | None = None
@@ -55,7 +57,7 @@ class Completion:
         return self.options.get("gen_length", DecodeParams.gen_length)
 
     def start(self, engine: Engine, detokenizer: Detokenizer) -> None:
-        self.request = engine.add(self.prompt_ids, **self.options)
+        self.request = engine.add(self.prompt_ids, priority=self.turn, **self.options)
         end_ids = DecodeParams(eos_id=self.options.get("eos_id")).eos_id
         self._settled = SettledText(detokenizer, engine.info.end_ids if end_ids is None else end_ids, self.stops)
 
@@ -83,6 +85,7 @@ class Completion:
             order=result.order[0, : len(ids)].tolist(),
             forwards=int(result.forwards[0]),
             prompt_token_ids=list(self.prompt_ids),
+            cached_tokens=self.request.cached_tokens,
         )
 
 
@@ -90,7 +93,8 @@ class InfillCompletion(Completion):
     """Fills the masks in the prompt. Its output is the whole text."""
 
     def start(self, engine: Engine, detokenizer: Detokenizer) -> None:
-        self.request, self._tokenizer = engine.add_infill(self.prompt_ids, **self.options), detokenizer.tokenizer
+        self.request = engine.add_infill(self.prompt_ids, priority=self.turn, **self.options)
+        self._tokenizer = detokenizer.tokenizer
 
     def advance(self) -> bool:
         return False

@@ -29,6 +29,9 @@ class TextEngine:
         self._live: dict[Request, Completion] = {}
         self._abandoned: deque[Completion] = deque()
         self._lock = threading.Lock()
+        self._turn = 0  # the latest that has begun
+        # A GPU works on the next pass while the host makes text. On a CPU that would only delay the text.
+        self._launch_early = engine.info.device.type == "cuda"
 
     def check(self, options: Mapping[str, Any]) -> None:
         """Raises ValueError if this model would refuse every request that has these keywords of `Engine.add`."""
@@ -36,10 +39,14 @@ class TextEngine:
             self.engine.abort(self.engine.add([0], **options))
 
     def add(self, completions: Sequence[Completion]) -> None:
-        """Adds all of them or, if one is refused, none."""
+        """Adds all of them or, if one is refused, none.
+
+        The answers of different calls take turns, so that a call with many does not hold up a later one with few.
+        """
         with self.exclusive():
             try:
-                for completion in completions:
+                for turn, completion in enumerate(completions, self._turn):
+                    completion.turn = turn
                     completion.start(self.engine, self.detokenizer)
                     self._live[completion.request] = completion
             except BaseException:
@@ -59,14 +66,19 @@ class TextEngine:
         """One forward pass. Returns the answers that took part in it; one that failed has its `error` set."""
         with self.exclusive():
             if not self.engine.busy:
-                # Ctrl-C during one caller's step can lose the result of another's answer, which would wait for ever.
-                return self._fail(list(self._live.values()), RuntimeError("the answer was interrupted"))
+                return self._finish_strays()
             try:
                 results = dict(self.engine.step())
             except Exception as error:
                 return self._fail(self._suspects(error), error)
-            stepped = [self._live[request] for request in self.engine.stepped]
+            # Requests that were added to the engine directly advance too, and are their owner's to read.
+            stepped = [
+                self._live[each] for each in dict.fromkeys([*self.engine.stepped, *results]) if each in self._live
+            ]
+            if self._launch_early:
+                self.engine.launch()
             for completion in stepped:
+                self._turn = max(self._turn, completion.turn)
                 self._advance(completion, results.get(completion.request))
             return stepped
 
@@ -125,6 +137,16 @@ class TextEngine:
         else:
             completion.error = result.error
         del self._live[completion.request]
+
+    def _finish_strays(self) -> list[Completion]:
+        """Answers that ended unseen, in a step that Ctrl-C cut short or that was made on the engine directly."""
+        strays = list(self._live.values())
+        for completion in strays:
+            if completion.request.finish_reason == "abort":
+                self._fail([completion], RuntimeError("the answer was interrupted"))
+            else:
+                self._advance(completion, completion.request.result())
+        return strays
 
     def _suspects(self, error: Exception) -> list[Completion]:
         """Who fails with a pass that has raised. If memory ran out, the longest does, and the others try again."""

@@ -37,13 +37,13 @@ class DiffusionModel:
 
     def _logits(self, rows: list[np.ndarray]) -> torch.Tensor:
         block = len(self.masks)
-        if isinstance(self.model, WrappedModel):
-            return self.model.logits(rows, [np.array([len(row) - block]) for row in rows])
         segments, decoding = [], self.info.decoding
         for row in rows:
             first_mask = len(row) - block
             grid = block * decoding.block_causal, decoding.grid_origin(first_mask)
             segments.append(Segment(row, 0, len(row), [max(first_mask - self.info.shift, 0)], None, *grid))
+        if isinstance(self.model, WrappedModel):
+            return self.model(segments)
         device = self.info.device
         backend = backends.resolve("auto", device).name if device.type in ("cpu", "cuda") else "torch"
         return self.model.logits(forward_batch(pack(segments), device), backend)

@@ -86,7 +86,9 @@ def describe_error(error: BaseException) -> str | None:
         return message or type(error).__name__
     if is_out_of_memory(error):
         detail = f" ({message})" if message else ""
-        advice = "lower --batch-size or --gen-length, load with --quantize int8, or give a smaller input"
+        advice = (
+            "lower --batch-size or --gen-length, load with --quantize int8, or give a shorter prompt or a smaller input"
+        )
         return message if message.startswith("out of memory") else f"out of memory: {advice}{detail}"
     if isinstance(error, RecursionError):
         return f"the input is nested too deeply ({message})"

@@ -80,7 +80,7 @@ void test_score(const std::string& target, Dtype dtype, int vocab) {
   CHECK(std::abs(got.entropy[3] - (std::log(sum) - moment / sum)) < 1e-5);
 
   const std::vector<double> draws = {0, 0.5, 0.5, 1 - 0x1p-53};
-  job.uniform = draws.data(), job.inverse_temperature = 0.25f;
+  job.uniform = draws.data(), job.scales.assign(4, 0.25f);
   score(job, got.out(), target, 2);
   CHECK(got.token[0] == 0 && got.token[2] == kBadLogits && got.token[3] == std::max(0, vocab - 2));
 }
@@ -134,9 +134,9 @@ void test_truncate(const std::string& target, int vocab) {
   std::vector<float> logits(vocab, 0), by_rank;
   logits.back() = 0.125f;
   by_rank = logits;
-  truncate({logits.data(), 1, vocab, vocab, 1, 2.6 / (vocab + 0.133), vocab}, target, 2);
+  truncate({logits.data(), vocab, vocab, {{1, 2.6 / (vocab + 0.133), vocab}}}, target, 2);
   CHECK(std::count(logits.begin(), logits.end(), -INFINITY) == vocab - 3 && logits[1] == 0 && logits.back() > 0);
-  truncate({by_rank.data(), 1, vocab, vocab, 1, 2, 2}, target, 2);
+  truncate({by_rank.data(), vocab, vocab, {{1, 2, 2}}}, target, 2);
   CHECK(std::count(by_rank.begin(), by_rank.end(), -INFINITY) == 0);
 }
 

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import dlmfast
-from dlmfast.engine.sequence import Work
+from dlmfast.engine.work import Work
 from dlmfast.evaluation import evaluate, traces
 from dlmfast.evaluation.flops import read_shape
 from dlmfast.evaluation.metrics import wilson
@@ -218,8 +218,7 @@ def test_flops_are_those_that_torch_counts(folder, cache, words, monkeypatch):
 def test_flops_of_a_llama_config():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=3, vocab_size=50, attn_implementation="eager")
-    model, shape, work = transformers.LlamaForCausalLM(config), read_shape(vars(config)), Work()
-    work.add(10, 10, 10, 10)
+    model, shape, work = transformers.LlamaForCausalLM(config), read_shape(vars(config)), Work(10, 100, 10, 100, 10)
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 10, dtype=torch.long))
     assert shape.by_layer(work) == pytest.approx(counter.get_total_flops(), rel=1e-3)  # RoPE's angles are a product too

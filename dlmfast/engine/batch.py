@@ -1,0 +1,123 @@
+"""What the runner is given for one pass, and what it gives back. Neither knows of requests or sequences."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..models.forward_batch import Segment
+from ..policies.rules import Rule
+from ..scoring.buffers import filter_row
+from ..scoring.scores import BAD_LOGITS, BlockScores
+from .sampler import Sampler
+
+
+class Row(NamedTuple):
+    """One sub-block to score: a sequence's own, or a draft of what it may be a few steps later."""
+
+    segments: list[Segment]  # its tokens, and under guidance their unconditional copy
+    width: int
+    masked: list[int]  # its masks, counted from its start
+    uniform: np.ndarray  # the numbers that draw their tokens; empty at temperature 0
+    sampler: Sampler
+    rule: Rule | None  # the policy, if the kernels may apply it
+
+
+class Group(NamedTuple):
+    """The rows that are scored by the same launches, as arrays. They have M rows of logits, and are up to W wide."""
+
+    sampler: Sampler  # the first row's
+    rule: Rule | None
+    widths: list[int]
+    bounds: list[int]  # where each row's logits begin, and at the end M
+    # "source" int64 [rows, W]: each mask's row of the logits, and -1 elsewhere. If any row draws, "scale" fp32 [rows]
+    # and "uniform" float64 [rows, W]. With top-p or top-k, "filters" float64 [M, 3]. With guidance, "weights" [M, 1].
+    arrays: dict[str, np.ndarray]
+
+
+class Batch(NamedTuple):
+    segments: list[Segment]  # group by group, each with its unconditional copies last; then the chunks of prompts
+    groups: list[Group]
+    places: list[tuple[int, int]]  # for each of the rows that were given, its group and its index there
+
+
+def build_batch(rows: list[Row], chunks: list[Segment]) -> Batch:
+    """`chunks` only fill the cache."""
+    keys: list[object] = []  # a list, since hashing would read every banned id
+    members: list[list[Row]] = []
+    places = []
+    for row in rows:
+        if (key := row.sampler.group) not in keys:
+            keys.append(key)
+            members.append([])
+        index = keys.index(key)
+        places.append((index, len(members[index])))
+        members[index].append(row)
+    segments = [row.segments[copy] for own in members for copy in range(len(own[0].segments)) for row in own]
+    return Batch(segments + chunks, [_group(own) for own in members], places)
+
+
+def _group(rows: list[Row]) -> Group:
+    segments, widths, masked, uniforms, samplers, rules = zip(*rows, strict=True)
+    logits, masks = np.array([[len(each[0].logit_offsets) for each in segments], list(map(len, masked))])
+    bounds = [0, *logits.cumsum().tolist()]
+    line = np.arange(len(rows)).repeat(masks)
+    column = np.fromiter(itertools.chain.from_iterable(masked), np.int64, len(line))
+    source = np.full((len(rows), max(widths)), -1, np.int64)
+    rank = np.arange(len(line))
+    if len(line) < bounds[-1]:
+        # A row with more logits than masks has them at every position of its sub-block.
+        own = np.where((logits > masks)[line], column, rank - (masks.cumsum() - masks)[line])
+        rank = np.array(bounds)[line] + own
+    source[line, column] = rank
+
+    arrays, first = {"source": source}, samplers[0]
+    if any(map(len, uniforms)):
+        arrays["scale"] = scale = np.array([each.scale for each in samplers], np.float32)
+        arrays["uniform"] = np.zeros(source.shape)
+        arrays["uniform"][(source >= 0) & (scale > 0)[:, None]] = np.concatenate(uniforms)
+    if first.filters:
+        filters = [filter_row(each.scale or 1.0, each.top_p, each.top_k) for each in samplers]
+        arrays["filters"] = np.array(filters, np.float64).repeat(logits, 0)
+    if first.cfg_scale:
+        with np.errstate(over="ignore"):  # an infinite weight gives bad logits, which fail that request alone
+            arrays["weights"] = np.array([[each.cfg_scale + 1] for each in samplers], np.float32).repeat(logits, 0)
+    # The kernels apply one rule to all rows. Where the rules differ, each is applied on the host.
+    rule = rules[0] if rules.count(rules[0]) == len(rules) else None
+    return Group(first, rule, list(widths), bounds, arrays)
+
+
+class GroupScores:
+    """A group's share of a pass, on the host. Positions count from the start of a row's sub-block."""
+
+    def __init__(
+        self, group: Group, logits: torch.Tensor, token: np.ndarray, values: np.ndarray, picked: np.ndarray
+    ) -> None:
+        self._group, self._logits, self._token, self._values = group, logits, token, values
+        self.all_sound = token.min() != BAD_LOGITS
+        self._picks = None
+        if group.rule is not None:
+            self._picks, self._pick_bounds = picked.nonzero()[1], [0, *picked.sum(1).cumsum().tolist()]
+
+    def scores(self, index: int) -> BlockScores:
+        width = self._group.widths[index]
+        return BlockScores(self._token[index, :width], self._values[:, index, :width])
+
+    def picks(self, index: int) -> np.ndarray | None:
+        """The positions to commit, if the kernels have applied the policy."""
+        return None if self._picks is None else self._picks[self._pick_bounds[index] : self._pick_bounds[index + 1]]
+
+    def logits(self, index: int) -> torch.Tensor:
+        """On the device, and valid until the next pass."""
+        return self._logits[self._group.bounds[index] : self._group.bounds[index + 1]]
+
+    def source(self, index: int) -> np.ndarray:
+        """Each mask's row of `logits(index)`."""
+        return self._group.arrays["source"][index, : self._group.widths[index]] - self._group.bounds[index]
+
+
+# One row's scores: those of its group, and its index there.
+Scored = tuple[GroupScores, int]
