@@ -66,21 +66,28 @@ Dico make_dico(int seeds, const std::string& rule, float factor, float threshold
                margin});
 }
 
-py::tuple advance_dico(Dico& dico, const Dense<int64_t>& token, const Dense<float>& values, uint32_t gen_length,
+// It keeps the GIL, which takes longer to give up and get back than a step does.
+py::tuple advance_dico(Dico& dico, const py::array& token, const py::array& values, uint32_t gen_length,
                        uint32_t unmasked, uint32_t steps) {
-  const ScoreCopy scores(token, values);
-  require(scores.rows == 1 && gen_length > 0, "a Dico follows one row with a non-empty answer");
-  // Without the GIL we work on a copy, so two threads that share one Dico cannot corrupt its vectors.
-  Dico next = dico;
-  Dico::Outcome outcome;
-  {
-    py::gil_scoped_release unlocked;
-    outcome = next.advance(scores.block(0), {gen_length, unmasked, steps});
-  }
-  dico = std::move(next);
+  require(py::isinstance<py::array_t<int64_t>>(token) && token.ndim() == 1 && token.shape(0) <= kMaxLength,
+          "token must be int64 [block]");
+  const py::ssize_t length = token.shape(0);
+  require(py::isinstance<py::array_t<float>>(values) && has_shape(values, {4, length}),
+          "values must be float32 [4, block]");
+  require(length < 2 || (token.strides(0) == token.itemsize() && values.strides(1) == values.itemsize()),
+          "the block must be contiguous");
+  require(gen_length > 0, "a Dico follows a row with a non-empty answer");
+  const auto plane = [&](int index) {
+    return reinterpret_cast<const float*>(static_cast<const char*>(values.data()) + index * values.strides(0));
+  };
+  const auto* tokens = static_cast<const int64_t*>(token.data());
+  const Block block{static_cast<int>(length), tokens, plane(0), plane(1), plane(2), plane(3)};
+  const Dico::Outcome outcome = dico.advance(block, {gen_length, unmasked, steps});
+  py::array_t<int64_t> picks(static_cast<py::ssize_t>(outcome.picks.size()));
+  std::copy(outcome.picks.begin(), outcome.picks.end(), picks.mutable_data());
   py::list zones;
   for (Dico::Zone zone : outcome.zones) zones.append(py::make_tuple(zone.first, zone.last));
-  return py::make_tuple(outcome.picks, outcome.steps, outcome.phase, zones);
+  return py::make_tuple(picks, outcome.steps, outcome.phase, zones);
 }
 
 }  // namespace

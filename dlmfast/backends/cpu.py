@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch  # before the extension, so that both use torch's OpenMP runtime
@@ -91,12 +92,18 @@ class NativeDico(BasePolicy):
         self.params = params
 
     def select(self, scores: BlockScores, state: RowState) -> Choice:
-        if "dico" not in state.memory:
-            state.memory["dico"] = _native.Dico(**vars(self.params))
-        token, values = scores.token[None], scores.values[:, None]
-        progress = state.gen_length, state.unmasked, state.steps
-        picks, steps, phase, zones = state.memory["dico"].advance(token, values, *progress)
-        return Choice(np.array(picks, np.int64), steps, phase, zones)
+        counts = state.gen_length, state.block_start, state.unmasked, state.steps
+        return self.select_on_counts(scores, *counts, state.memory)
+
+    def copy_memory(self, memory: dict[str, Any]) -> dict[str, Any]:
+        return {name: each.__deepcopy__({}) for name, each in memory.items()}  # lookahead asks at every step
+
+    def select_on_counts(
+        self, scores: BlockScores, gen_length: int, block_start: int, unmasked: int, steps: int, memory: dict[str, Any]
+    ) -> Choice:
+        if "dico" not in memory:
+            memory["dico"] = _native.Dico(**vars(self.params))
+        return Choice(*memory["dico"].advance(scores.token, scores.values, gen_length, unmasked, steps))
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from typing import Any
 
@@ -23,6 +22,7 @@ class PolicyState:
         """`surplus` counts the positions past the answer that fill up a block-causal model's last block."""
         self.policy = backend.dico(policy) if isinstance(policy, Dico) else policy
         self.backend, self.mask_id, self.banned = backend, mask_id, banned or Banned()
+        self.reads_answer = bool(policy.may_remask or policy.needs or policy.logits_blocks)
         self.memory: dict[str, Any] = {}
         self.surplus, self.remasked = surplus, 0
         self.remasking = False  # whether a token of the current block may still be taken back
@@ -30,8 +30,8 @@ class PolicyState:
         self._previous: tuple[int, torch.Tensor] | None = None
 
     def copy(self) -> PolicyState:
-        twin = copy.copy(self)
-        twin.memory = copy.deepcopy(self.memory)
+        twin = object.__new__(PolicyState)
+        twin.__dict__ = self.__dict__ | {"memory": self.policy.copy_memory(self.memory)}
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PolicyState:
@@ -73,6 +73,12 @@ class PolicyState:
         self.remasked += len(remask)
         self.remasking = (self.remasking or choice.may_remask) and self.remasked < budget
         return choice._replace(remask=remask)
+
+    def step_on_counts(
+        self, scores: BlockScores, gen_length: int, block_start: int, unmasked: int, steps: int
+    ) -> Choice:
+        """`step`, unless the policy `reads_answer`."""
+        return self.policy.select_on_counts(scores, gen_length, block_start, unmasked, steps, self.memory)
 
     def _with_needs(self, scores: BlockScores, logits: torch.Tensor, block_start: int) -> BlockScores:
         needs, length = self.policy.needs, len(scores.token)

@@ -91,8 +91,9 @@ class Hooks:
     def _logits(self, step: int) -> torch.Tensor:
         """[batch, length, V], shifted, with zeros at the padding."""
         rows = [line[cells] for line, cells in zip(self.grid, self.own, strict=True)]
-        offsets = [np.maximum(np.arange(len(row)) - self.info.shift, 0).tolist() for row in rows]
-        computed = self.model([Segment(row, 0, len(row), own) for row, own in zip(rows, offsets, strict=True)])
+        computed = self.model(
+            [Segment(row, 0, len(row), range(len(row)), logit_shift=-self.info.shift) for row in rows]
+        )
         logits = computed.new_zeros((*self.grid.shape, computed.shape[1]))
         logits[torch.from_numpy(self.own)] = computed
         del computed

@@ -46,32 +46,35 @@ class Batch(NamedTuple):
 
 def build_batch(rows: list[Row], chunks: list[Segment]) -> Batch:
     """`chunks` only fill the cache."""
-    keys: list[object] = []  # a list, since hashing would read every banned id
+    keys = [row.sampler.group for row in rows]
     members: list[list[Row]] = []
-    places = []
-    for row in rows:
-        if (key := row.sampler.group) not in keys:
-            keys.append(key)
-            members.append([])
-        index = keys.index(key)
-        places.append((index, len(members[index])))
-        members[index].append(row)
+    places = [(0, index) for index in range(len(rows))]
+    if rows and keys.count(keys[0]) == len(keys):
+        members = [rows]
+    else:
+        distinct: list[object] = []  # a list, since hashing would read every banned id
+        for index, key in enumerate(keys):
+            if key not in distinct:
+                distinct.append(key)
+                members.append([])
+            group = distinct.index(key)
+            places[index] = group, len(members[group])
+            members[group].append(rows[index])
     segments = [row.segments[copy] for own in members for copy in range(len(own[0].segments)) for row in own]
     return Batch(segments + chunks, [_group(own) for own in members], places)
 
 
 def _group(rows: list[Row]) -> Group:
     segments, widths, masked, uniforms, samplers, rules = zip(*rows, strict=True)
-    logits, masks = np.array([[len(each[0].logit_offsets) for each in segments], list(map(len, masked))])
-    bounds = [0, *logits.cumsum().tolist()]
-    line = np.arange(len(rows)).repeat(masks)
-    column = np.fromiter(itertools.chain.from_iterable(masked), np.int64, len(line))
-    source = np.full((len(rows), max(widths)), -1, np.int64)
-    rank = np.arange(len(line))
-    if len(line) < bounds[-1]:
+    logits, masks, width = [len(each[0].logit_offsets) for each in segments], list(map(len, masked)), max(widths)
+    bounds, total = list(itertools.accumulate(logits, initial=0)), sum(masks)
+    column = np.fromiter(itertools.chain.from_iterable(masked), np.int64, total)
+    line, rank = np.arange(len(rows)).repeat(masks), np.arange(total)
+    if total < bounds[-1]:
         # A row with more logits than masks has them at every position of its sub-block.
-        own = np.where((logits > masks)[line], column, rank - (masks.cumsum() - masks)[line])
+        own = np.where(np.greater(logits, masks)[line], column, rank - (np.cumsum(masks) - masks)[line])
         rank = np.array(bounds)[line] + own
+    source = np.full((len(rows), width), -1, np.int64)
     source[line, column] = rank
 
     arrays, first = {"source": source}, samplers[0]
@@ -96,19 +99,17 @@ class GroupScores:
     def __init__(
         self, group: Group, logits: torch.Tensor, token: np.ndarray, values: np.ndarray, picked: np.ndarray
     ) -> None:
-        self._group, self._logits, self._token, self._values = group, logits, token, values
+        self._group, self._logits = group, logits
         self.all_sound = token.min() != BAD_LOGITS
-        self._picks = None
+        self.scores = list(map(BlockScores, token, values.swapaxes(0, 1)))
+        if min(group.widths) < token.shape[1]:
+            rows = zip(self.scores, group.widths, strict=True)
+            self.scores = [BlockScores(each.token[:width], each.values[:, :width]) for each, width in rows]
+        self.picks: list[list[int]] | None = None  # each row's positions to commit, if the kernels applied the policy
         if group.rule is not None:
-            self._picks, self._pick_bounds = picked.nonzero()[1], [0, *picked.sum(1).cumsum().tolist()]
-
-    def scores(self, index: int) -> BlockScores:
-        width = self._group.widths[index]
-        return BlockScores(self._token[index, :width], self._values[:, index, :width])
-
-    def picks(self, index: int) -> np.ndarray | None:
-        """The positions to commit, if the kernels have applied the policy."""
-        return None if self._picks is None else self._picks[self._pick_bounds[index] : self._pick_bounds[index + 1]]
+            self.picks = [[] for _ in group.widths]
+            for cell in picked.ravel().nonzero()[0].tolist():
+                self.picks[cell // token.shape[1]].append(cell % token.shape[1])
 
     def logits(self, index: int) -> torch.Tensor:
         """On the device, and valid until the next pass."""

@@ -8,11 +8,8 @@ exact   For block-causal models. A block's first pass also computes the finished
 
 from __future__ import annotations
 
-import numpy as np
-
 from ..models.families import Decoding
 from ..models.forward_batch import Segment
-from .batch import Row
 from .sequence import Sequence
 
 
@@ -35,35 +32,24 @@ def span(mode: str, sequence: Sequence) -> tuple[int, int]:
     return start, block.visible if mode == "prefix" else block.stop
 
 
-def segment(sequence: Sequence, copy: int, start: int, stop: int, keys: int, offsets: list[int]) -> Segment:
-    """Positions of the sequence (`copy` 0), or of guidance's unconditional copy of it (1)."""
-    tokens = sequence.tokens[start:stop]
-    if copy:
-        tokens = np.where(sequence.given[start:stop], sequence.mask_id, tokens)
-    slots = sequence.tables[copy].slots[:keys] if sequence.tables else None
-    return Segment(tokens, start, keys, offsets, slots, *sequence.grid.attention)
+def chunk(sequence: Sequence, copy: int, start: int, stop: int) -> Segment:
+    """Whole blocks of a block-causal prompt, of the sequence (`copy` 0) or of guidance's unconditional copy (1)."""
+    slots = sequence.tables[copy].slots[:stop]
+    return Segment(sequence.part(copy, start, stop), start, stop, [], slots, *sequence.grid.attention)
 
 
-def logit_offsets(mode: str, sequence: Sequence, masked: list[int], start: int) -> list[int]:
-    """The rows that get logits, counted from `start`: the masks', unless the policy reads those of whole blocks."""
+def step_segments(mode: str, sequence: Sequence, starts: list[int], stop: int) -> list[Segment]:
+    """The sequence's next step. `starts` holds the first position to compute of each copy."""
     block, grid = sequence.block, sequence.grid
-    first = block.sub_start - grid.decoding.shift - start
+    # The masks get logits, unless the policy reads those of whole blocks.
+    wanted: list[int] | range = sequence.masked
     if blocks := sequence.logits_blocks:
         sees_more = mode in ("none", "prefix") and not grid.decoding.block_causal
         more = (blocks - 1) * grid.sub_block_length if sees_more else 0
-        offsets = list(range(first, first + min(block.sub_stop + more, grid.stop) - block.sub_start))
-    else:
-        offsets = [first + position for position in masked]
-    offsets[0] = max(offsets[0], 0)  # with shifted logits, position 0 has no row before it, and reads its own
-    return offsets
-
-
-def step_row(mode: str, sequence: Sequence, starts: list[int], stop: int) -> Row:
-    """The sequence's next step. `starts` holds the first position to compute of each copy."""
-    block, masked = sequence.block, sequence.masked
-    segments = [
-        segment(sequence, copy, start, stop, block.visible, logit_offsets(mode, sequence, masked, start))
-        for copy, start in enumerate(starts)
-    ]
-    width = block.sub_stop - block.sub_start
-    return Row(segments, width, masked, sequence.draws(), sequence.sampler, sequence.device_rule)
+        wanted = range(min(block.sub_stop + more, grid.stop) - block.sub_start)
+    segments, first = [], block.sub_start - grid.decoding.shift
+    for copy, start in enumerate(starts):
+        slots = sequence.tables[copy].slots[: block.visible] if sequence.tables else None
+        tokens = sequence.part(copy, start, stop)
+        segments.append(Segment(tokens, start, block.visible, wanted, slots, *grid.attention, first - start))
+    return segments

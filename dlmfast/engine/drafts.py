@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..policies import rules
 from ..scoring.scores import BLANK, NOT_MASKED, BlockScores
 from .sequence import NO_DRAWS, Sequence
 
@@ -53,12 +54,12 @@ def draft(sequence: Sequence, count: int) -> list[Draft]:
     if guesses and sequence.random is not None and sequence.sampler.temperature:
         # The stream is put back, so that the sequence will draw these very numbers.
         state = sequence.random.bit_generator.state
-        numbers = sequence.random.random(max(guesses.values()) + masks)
+        numbers = sequence.random.random(max(skipped for _, skipped in guesses) + masks)
         sequence.random.bit_generator.state = state
     token = scores.token.item
     return [
         Draft({ranked[rank]: token(ranked[rank]) for rank in ranks}, numbers[skipped : skipped + masks - len(ranks)])
-        for ranks, skipped in guesses.items()
+        for ranks, skipped in guesses
     ]
 
 
@@ -71,38 +72,44 @@ def _candidates(sequence: Sequence, ranked: list[int]) -> tuple[list[int], int]:
         sizes = [np.count_nonzero(sequence.order == sequence.commits - back) for back in (1, 2)]
         return ranked, max(int(sizes[0]), 1) if sequence.commits > 1 and sizes[0] == sizes[1] else 1
     assert sequence.latest is not None
-    _, scores, choice = sequence.latest
-    if (rule := policy.device_rule) is not None:
-        picked = set(rule.among(scores, ranked))
-    else:
-        token, values = scores.token.copy(), scores.values.copy()
-        token[choice.picks], values[:, choice.picks] = NOT_MASKED, _BLANK
-        picked = set(sequence.ask(sequence.policy_state.copy(), BlockScores(token, values)).picks.tolist())
+    scores, rule = sequence.latest[1], policy.device_rule
+    if rule is not None:
+        if rule.name in ("threshold", "margin"):
+            return ranked, 1  # the last step has taken all that pass
+        count = rule.limit if rule.name == "topk" else len(rules.apply(rule, scores, np.array(ranked)))
+        return ranked, max(min(int(count), len(ranked)), 1)
+    left = sequence.tokens[sequence.block.sub_start : sequence.block.sub_stop] == sequence.mask_id
+    scores = BlockScores(np.where(left, scores.token, NOT_MASKED), np.where(left, scores.values, _BLANK))
+    picked = set(sequence.ask(sequence.policy_state.copy(), scores).picks.tolist())
     return sorted(ranked, key=picked.__contains__, reverse=True), max(len(picked), 1)
 
 
-def _likeliest(keys: list[float], per_step: int, masks: int, count: int) -> dict[frozenset[int], int]:
+def _likeliest(keys: list[float], per_step: int, masks: int, count: int) -> list[tuple[list[int], int]]:
     """A best-first search over sets of candidates, given as ranks. Each set is one step on from an earlier one.
 
     It returns the sets, each with the count of random numbers that the steps before it use up.
     """
-    chosen: dict[frozenset[int], int] = {}
-    frontier: dict[frozenset[int], tuple[float, int]] = {}
-    ranks: frozenset[int] = frozenset()
-    chance, skipped = 1.0, 0
-    while len(chosen) < count:
-        rest = [rank for rank in range(min(len(keys), len(ranks) + per_step + BRANCHES - 1)) if rank not in ranks]
-        if len(ranks) + per_step < masks and (last := rest[per_step - 1 :][:BRANCHES]):
-            sure, best = ranks.union(rest[: per_step - 1]), keys[last[0]]
-            weights = [math.exp(keys[rank] - best) for rank in last]
-            share = chance * SAME_TOKENS / sum(weights)
-            for rank, weight in zip(last, weights, strict=True):
-                if (child := sure | {rank}) not in chosen:
-                    by_other_paths = frontier[child][0] if child in frontier else 0
-                    frontier[child] = by_other_paths + share * weight, skipped
-        if not frontier:
+    chosen: dict[int, tuple[list[int], int]] = {}  # by a bit for each rank
+    chances: dict[int, float] = {}  # of the sets that may be chosen next, ...
+    origins: dict[int, tuple[list[int], int, int]] = {}  # ... with their other ranks, last rank and skipped numbers
+    bits, ranks, chance, skipped = 0, list[int](), 1.0, 0
+    for _ in range(count):
+        if len(ranks) + per_step < masks:
+            near = range(min(len(keys), len(ranks) + per_step + BRANCHES - 1))
+            rest = [rank for rank in near if rank not in ranks]
+            sure, last = ranks + rest[: per_step - 1], rest[per_step - 1 :]
+            for rank in rest[: per_step - 1]:
+                bits |= 1 << rank
+            weights = [math.exp(keys[rank] - keys[last[0]]) for rank in last]
+            share = chance * SAME_TOKENS / (sum(weights) or 1)
+            for rank, weight in zip(last, weights, strict=False):
+                if (child := bits | 1 << rank) not in chosen:
+                    chances[child], origins[child] = chances.get(child, 0) + share * weight, (sure, rank, skipped)
+        if not chances:
             break
-        ranks = max(frontier, key=frontier.__getitem__)
-        chance, chosen[ranks] = frontier.pop(ranks)
-        skipped = chosen[ranks] + masks - len(ranks)
-    return chosen
+        bits = max(chances, key=chances.__getitem__)
+        chance, (sure, rank, skipped) = chances.pop(bits), origins[bits]
+        ranks = [*sure, rank]
+        chosen[bits] = ranks, skipped
+        skipped += masks - len(ranks)
+    return list(chosen.values())

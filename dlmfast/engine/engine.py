@@ -56,7 +56,7 @@ class Engine:
         self._runner = runner = Runner(model, self.info, config, cached=mode != "none")
         self.backend, self.kv_pool = runner.backend, runner.pool
         extent = Extent(True, not runner.model.narrow) if isinstance(runner.model, WrappedModel) else Extent()
-        drafts = make_lookahead(config.lookahead, mode, runner.pool, runner.device)
+        drafts = make_lookahead(config.lookahead, runner.pool, runner.device)
         self._scheduler = Scheduler(config, mode, runner.pool, drafts, extent, PROMPT_ROWS[runner.device.type])
         self._processor = Processor(self.info, self.backend, runner.pool)
         self._launched: tuple[Plan, Pending | Exception] | None = None

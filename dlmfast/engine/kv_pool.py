@@ -109,14 +109,13 @@ class KVPool:
             tables.append(SlotTable(slots, grid, node if grid is None else tree.extend(node, grid, prefix, slots)))
         return tables
 
-    def release(self, table: SlotTable, tokens: np.ndarray) -> None:
-        """Frees a table's slots, but for the finished blocks of `tokens`, which become a known prefix."""
+    def release(self, table: SlotTable, final: np.ndarray) -> None:
+        """Frees a table's slots, but for those of the `final` tokens, which are computed, and become a known prefix."""
         tree, node, own = self.tree, table.node, np.ones(len(table.slots), bool)
         own[: node.stop] = False
         current = node.path()[-1] is tree.root
         if current and table.grid is not None and table.computed > node.stop:
             # The next turn of a chat begins with this answer.
-            final = tokens[: table.computed]
             node = tree.descend(node, table.grid, final)
             if (self._states[node.slots] == FILLED).all():
                 own[node.stop : len(final)], self._states[table.slots[node.stop : len(final)]] = False, FILLED

@@ -12,23 +12,22 @@ import torch
 from ..models.forward_batch import Segment
 from .batch import Row, Scored
 from .blocks import Block
-from .cache_modes import logit_offsets
 from .drafts import Draft, can_draft, draft
 from .graphs import GRAPH_SIZES
 from .kv_pool import KVPool
 from .sequence import Sequence
 
 
-def make_lookahead(drafts: int | str, mode: str, pool: KVPool | None, device: torch.device) -> Lookahead | None:
+def make_lookahead(drafts: int | str, pool: KVPool | None, device: torch.device) -> Lookahead | None:
     if isinstance(drafts, int):
-        return Lookahead(drafts, None, mode, pool) if drafts else None
+        return Lookahead(drafts, None, pool) if drafts else None
     # A CPU is bound by arithmetic, so a draft costs as much as the pass that it might save.
-    return Lookahead(0, DraftTuner(), mode, pool) if has_spare_rows(device) else None
+    return Lookahead(0, DraftTuner(), pool) if has_spare_rows(device) else None
 
 
 class Lookahead:
-    def __init__(self, drafts: int, tuner: DraftTuner | None, mode: str, pool: KVPool | None) -> None:
-        self.drafts, self.tuner, self.mode, self.pool = drafts, tuner, mode, pool
+    def __init__(self, drafts: int, tuner: DraftTuner | None, pool: KVPool | None) -> None:
+        self.drafts, self.tuner, self.pool = drafts, tuner, pool
 
     def add_drafts(self, sequences: list[Sequence], rows: list[list[Row]], size: int, budget: float) -> None:
         """Appends drafts to each sequence's own row, while the pass has rows to spare and the pool has slots."""
@@ -45,25 +44,24 @@ class Lookahead:
         for (sequence, own), cost in zip(able, sizes, strict=True):
             if (affordable := min(count, (room - used) // cost)) > 0:
                 for guess in draft(sequence, affordable):
-                    own.append(self._row(sequence, own[0], guess, None if spare is None else spare[used:]))
+                    own.append(self._row(sequence, own[0], guess, spare, used))
                     used += cost
         if self.tuner is not None and max(map(len, rows), default=0) <= count:
             self.tuner.discard_pass()  # with fewer drafts than asked for, it would make that count look cheap
 
-    def _row(self, sequence: Sequence, own: Row, guess: Draft, spare: np.ndarray | None) -> Row:
-        """A draft reads the sequence's cache, and writes its own keys to spare slots."""
-        commits, segments = guess.commits, []
-        masked = [position for position in own.masked if position not in commits]
-        start, length = own.segments[0].start, len(own.segments[0].tokens)
-        offsets, first = logit_offsets(self.mode, sequence, masked, start), sequence.block.sub_start - start
-        for copy, each in enumerate(own.segments):
-            tokens, slots = each.tokens.copy(), each.slots
-            for position, token in commits.items():
+    def _row(self, sequence: Sequence, own: Row, guess: Draft, spare: np.ndarray | None, used: int) -> Row:
+        """A draft reads the sequence's cache, and writes its own keys to the spare slots after the `used` ones."""
+        masked, segments = own.masked.copy(), []
+        for position in guess.commits:
+            masked.remove(position)
+        for tokens, start, keys, wanted, slots, *rest in own.segments:
+            tokens, first = tokens.copy(), sequence.block.sub_start - start
+            for position, token in guess.commits.items():
                 tokens[first + position] = token
             if slots is not None and spare is not None:
                 slots = slots.copy()
-                slots[start : start + length] = spare[copy * length : (copy + 1) * length]
-            segments.append(Segment(tokens, start, each.keys, offsets, slots, *each[5:]))
+                slots[start : start + len(tokens)], used = spare[used : used + len(tokens)], used + len(tokens)
+            segments.append(Segment(tokens, start, keys, masked if wanted is own.masked else wanted, slots, *rest))
         return Row(segments, own.width, masked, guess.uniform, own.sampler, own.rule)
 
     def follow(self, sequence: Sequence, block: Block, rows: list[Row], scored: list[Scored]) -> None:

@@ -13,6 +13,7 @@ from ..backends.base import Backend
 from ..backends.policy_state import PolicyState
 from ..models.info import ModelInfo
 from ..options import DEFAULT_BLOCK_LENGTH, DEFAULT_POLICY, DecodeParams
+from ..policies.rules import Rule
 from ..scoring.buffers import Banned
 from ..utils.checks import token_id
 from ..utils.limits import MAX_LENGTH
@@ -27,6 +28,7 @@ class Processor:
     def __init__(self, info: ModelInfo, backend: Backend, pool: KVPool | None) -> None:
         self.info, self.backend, self.pool = info, backend, pool
         self.banned = Banned()
+        self.rule: Any = None
         self.count = self.longest = 0
 
     def sequence(
@@ -54,7 +56,9 @@ class Processor:
 
         default_policy = self.info.decoding.policy or DEFAULT_POLICY
         policy = policies.resolve(default_policy if params.policy is None else params.policy)
-        if self.banned.ids != params.banned_ids:  # one object, so that a pass can tell at once that its rows agree
+        if isinstance(policy, Rule):  # one object, so that a pass can tell at once that its rows agree
+            self.rule = policy = self.rule if policy == self.rule else policy
+        if self.banned.ids != params.banned_ids:  # likewise
             self.banned = Banned(params.banned_ids)
         banned, top_p = self.banned, None if params.top_p == 1 else params.top_p
         sampler = make_sampler(params.temperature, top_p, params.top_k, banned, mask_id, params.cfg_scale)

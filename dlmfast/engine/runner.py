@@ -73,7 +73,6 @@ class Runner:
         if info.device.type == "cpu":
             keep_freed_memory()
 
-    @torch.no_grad()
     def launch(self, batch: Batch) -> Pending:
         pending, first = Pending(batch, [], []), 0
         if not batch.groups:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..models.forward_batch import Segment
 from ..options import EngineConfig
@@ -102,12 +103,12 @@ class Scheduler:
             table.reused, table.computed = table.reused + chunk.start - table.computed, chunk.keys
         errors, first = {}, 0
         for request, rows in zip(plan.requests, plan.rows, strict=True):
-            own, first = scored[first : first + len(rows)], first + len(rows)
             if request.finish_reason is None:  # it may have been aborted while the device was at work
                 try:
-                    self._advance(request._sequence, rows, own)
+                    self._advance(request._sequence, rows, scored, first)
                 except Exception as error:  # a user's policy may raise anything
                     errors[request] = error
+            first += len(rows)
         if self.lookahead is not None:
             self.lookahead.end_pass()
         return [(each, errors.get(each)) for each in self.running if each._sequence.done or each in errors]
@@ -144,15 +145,15 @@ class Scheduler:
             self._weights_version = pool.model.weights_version
             pool.forget_prefixes()
         shares = self.mode == "exact" and self.config.prefix_caching
-        prefixes = [tokens[: sequence.block.context] for tokens in sequence.copies()]
+        prefixes = [sequence.part(copy, 0, sequence.block.context) for copy in range(sequence.copies)]
         sequence.tables = pool.acquire(grid.length, grid.attention if shares else None, prefixes) or []
         return bool(sequence.tables)
 
     def _release(self, sequence: Sequence) -> None:
         if self.pool is not None and sequence.tables:
             sequence.cached_tokens = sequence.tables[0].reused
-            for table, tokens in zip(sequence.tables, sequence.copies(), strict=True):
-                self.pool.release(table, tokens)
+            for copy, table in enumerate(sequence.tables):
+                self.pool.release(table, sequence.part(copy, 0, table.computed))
         sequence.tables, self._blocked = [], None
 
     def _starts(self, sequence: Sequence) -> list[int]:
@@ -164,25 +165,35 @@ class Scheduler:
 
     def _serve(self, plan: Plan, request: Request, limit: float, may_exceed: bool = False) -> None:
         """Adds the request's step if the plan stays within `limit`; otherwise, as much of its prompt as does."""
-        sequence, may_exceed = request._sequence, may_exceed or not plan.size
+        sequence = request._sequence
+        segments = sequence.segments or self._segments(sequence)
+        size = sum([len(each.tokens) for each in segments]) if sequence.copies > 1 else len(segments[0].tokens)
+        if plan.size + size > limit:
+            may_exceed = may_exceed or not plan.size
+            if self.mode == "exact" and min(each.start for each in segments) < sequence.block.context:
+                self._add_chunks(plan, request, limit, may_exceed)
+                return
+            if not may_exceed:
+                return
+        width = sequence.block.sub_stop - sequence.block.sub_start
+        row = Row(segments, width, sequence.masked, sequence.draws(), sequence.sampler, sequence.device_rule)
+        plan.requests.append(request)
+        plan.rows.append([row])
+        plan.size, self.running[request] = plan.size + size, self._passes
+        if not sequence.forwards and self.mode == "exact":
+            for table, segment in zip(sequence.tables, segments, strict=True):
+                self._share(plan, table, segment.start, segment.keys)
+
+    def _segments(self, sequence: Sequence) -> list[Segment]:
         if self.mode == "exact":
             starts, stop = self._starts(sequence), sequence.block.visible
         else:
             start, stop = cache_modes.span(self.mode, sequence)
-            starts = [start, start] if sequence.sampler.cfg_scale else [start]
-        size = stop * len(starts) - sum(starts)
-        if plan.size + size > limit:
-            if self.mode == "exact" and min(starts) < sequence.block.context:
-                return self._add_chunks(plan, request, limit, may_exceed)
-            if not may_exceed:
-                return None
-        plan.requests.append(request)
-        plan.rows.append([cache_modes.step_row(self.mode, sequence, starts, stop)])
-        plan.size, self.running[request] = plan.size + size, self._passes
-        if self.mode == "exact" and not sequence.forwards:
-            for table, start in zip(sequence.tables, starts, strict=True):
-                self._share(plan, table, start, stop)
-        return None
+            starts = [start] * sequence.copies
+        segments = cache_modes.step_segments(self.mode, sequence, starts, stop)
+        if sequence.cached_block == sequence.block.start and sequence.copies == 1:
+            sequence.segments = segments
+        return segments
 
     def _add_chunks(self, plan: Plan, request: Request, limit: float, may_exceed: bool) -> None:
         """A chunk is whole blocks, because the tokens of a block attend to each other."""
@@ -193,7 +204,7 @@ class Scheduler:
             stop = grid.floor(start + max(int(limit) - plan.size, 0))
             stop = min(max(stop, grid.block_end(start)) if may_exceed else stop, sequence.block.context)
             if start < stop:
-                plan.chunks.append((request, table, cache_modes.segment(sequence, copy, start, stop, stop, [])))
+                plan.chunks.append((request, table, cache_modes.chunk(sequence, copy, start, stop)))
                 plan.size, self.running[request], may_exceed = plan.size + stop - start, self._passes, False
                 self._share(plan, table, start, stop)
 
@@ -203,17 +214,20 @@ class Scheduler:
         plan.shared.append((table, start, stop))
         self.pool.mark(table, start, stop, filled=True)
 
-    def _advance(self, sequence: Sequence, rows: list[Row], scored: list[Scored | Exception]) -> None:
-        if isinstance(scored[0], Exception):
-            raise scored[0]
+    def _advance(self, sequence: Sequence, rows: list[Row], scored: list[Any], first: int) -> None:
+        """The scores of `rows` begin at `first`."""
+        if isinstance(own := scored[first], Exception):
+            raise own
         for row in rows:
             for segment in row.segments:
                 sequence.work.add(segment, self.extent)
-        if self.mode == "exact":
-            for table, segment in zip(sequence.tables, rows[0].segments, strict=True):
-                table.reused, table.computed = table.reused + segment.start - table.computed, sequence.block.start
         block = sequence.block
-        sequence.count_pass()
-        sequence.advance(*scored[0])
-        if self.lookahead is not None and len(rows) > 1:
-            self.lookahead.follow(sequence, block, rows, scored)  # type: ignore[arg-type]
+        if sequence.cached_block != block.start:
+            sequence.cached_block = block.start
+            if self.mode == "exact":
+                for table, segment in zip(sequence.tables, rows[0].segments, strict=True):
+                    table.reused, table.computed = table.reused + segment.start - table.computed, block.start
+        sequence.forwards, sequence.commits_before_pass = sequence.forwards + 1, sequence.commits
+        sequence.advance(own[0], own[1])
+        if len(rows) > 1 and self.lookahead is not None:
+            self.lookahead.follow(sequence, block, rows, scored[first : first + len(rows)])

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from ..backends.policy_state import PolicyState
-from ..policies.base import Choice
+from ..models.forward_batch import Segment
+from ..policies.base import NO_POSITIONS, Choice
 from ..scoring.scores import BAD_LOGITS, BAD_LOGITS_CAUSE, BlockScores
 from .batch import GroupScores
 from .blocks import BlockGrid
@@ -19,6 +20,7 @@ from .sampler import Sampler
 from .work import Work
 
 NO_DRAWS = np.empty(0)
+PLAIN_STEP = Choice(NO_POSITIONS)  # stands for a choice that the policy was not asked for
 
 
 class BadLogits(ValueError):
@@ -47,6 +49,8 @@ class Sequence:
         # The policy, if the kernels may apply it. A constraint changes the scores after the kernels have run.
         self.device_rule = self.policy.device_rule if self.constrain is None else None
         self.given = self.tokens != self.mask_id
+        self.unmasked = int(np.count_nonzero(self.given[self.grid.start : self.grid.stop]))
+        self.copies = 2 if self.base_sampler.cfg_scale else 1
         self.order = np.full(len(self.tokens), -1, np.int64)
         self.confidence, self.log_odds = np.zeros((2, len(self.tokens)), np.float32)  # at each position's commit
         self.commits = self.forwards = self.commits_before_pass = self.cached_tokens = 0
@@ -56,14 +60,15 @@ class Sequence:
         self.cached_block: int | None = None  # the start of the block that the last forward pass ran on
         self.uniform: np.ndarray | None = None
         self.masked: list[int] = []  # the sub-block's masks, counted from its start
+        # What each further pass in this sub-block computes. It follows `tokens` and `masked`, which change in place.
+        self.segments: list[Segment] | None = None
         self._enter(self.grid.start)
         self._move_on()
 
-    def copies(self) -> list[np.ndarray]:
-        """The tokens, and under guidance their unconditional copy, in which the given ones are masked."""
-        if not self.sampler.cfg_scale:
-            return [self.tokens]
-        return [self.tokens, np.where(self.given, self.mask_id, self.tokens)]
+    def part(self, copy: int, start: int, stop: int) -> np.ndarray:
+        """Of the tokens (`copy` 0), or of guidance's unconditional copy (1), in which the given ones are masked."""
+        tokens = self.tokens[start:stop]
+        return np.where(self.given[start:stop], self.mask_id, tokens) if copy else tokens
 
     def settled(self) -> np.ndarray:
         """The answer's prefix that can no longer change."""
@@ -82,48 +87,46 @@ class Sequence:
         """Drops the policy's state, which may hold logits on the device, while a client may keep the request."""
         del self.policy_state
 
-    def count_pass(self) -> None:
-        self.forwards += 1
-        self.commits_before_pass, self.cached_block = self.commits, self.block.start
-
     def advance(self, group: GroupScores, index: int) -> None:
         """Takes one step on the scores of the current state, which are those of the group's row `index`."""
-        scores, picks = group.scores(index), group.picks(index)
+        scores, block = group.scores[index], self.block
         if not group.all_sound:
             self._check(scores)
         if self.constrain is not None:
             scores = self._constrained(self.constrain, scores, group.logits(index), group.source(index))
             self._check(scores)
-        if self.block.leading:
-            choice = Choice(np.array(self.masked))
-        elif picks is not None:
-            choice = Choice(picks)
+        if block.leading:
+            picks, choice = self.masked.copy(), PLAIN_STEP
+        elif group.picks is not None:
+            picks, choice = group.picks[index], PLAIN_STEP
         else:
             choice = self.ask(self.policy_state, scores, group.logits(index) if self.logits_blocks else None)
-        self._commit(scores, choice)
+            picks = choice.picks.tolist()
+
+        # One number at a time: a step commits a few, and a single indexing by an array would cost as much.
+        first, token, values, masked = block.sub_start, scores.token, scores.values, self.masked
+        for pick in picks:
+            at = first + pick
+            self.tokens[at], self.order[at] = token[pick], self.commits
+            self.confidence[at], self.log_odds[at] = values[0, pick], values[3, pick]
+            masked.remove(pick)
+        self.unmasked += len(picks)
+        if choice.remask.size:
+            at = first + choice.remask
+            self.tokens[at], self.order[at], self.confidence[at], self.log_odds[at] = self.mask_id, -1, 0, 0
+            masked[:], self.unmasked = sorted(masked + choice.remask.tolist()), self.unmasked - len(at)
+        self.latest, self.uniform = (first, scores, choice), None
+        self.steps += choice.steps
+        self.commits += 1
         self._move_on()
 
     def ask(self, state: PolicyState, scores: BlockScores, logits: torch.Tensor | None = None) -> Choice:
         """The policy's choice. Its `state` moves on."""
         start, stop = self.grid.start, self.grid.stop
+        if not state.reads_answer:
+            return state.step_on_counts(scores, stop - start, self.block.sub_start - start, self.unmasked, self.steps)
         tokens, given = self.tokens[start:stop], self.given[start:stop]
         return state.step(scores, tokens, self.block.sub_start - start, self.steps, given, self.random, logits)
-
-    def _commit(self, scores: BlockScores, choice: Choice) -> None:
-        # One number at a time: a step commits a few, and each indexing by an array would cost as much as all this.
-        first, token, value, masked = self.block.sub_start, scores.token.item, scores.values.item, self.masked.copy()
-        for pick in choice.picks.tolist():
-            at = first + pick
-            self.tokens[at], self.order[at] = token(pick), self.commits
-            self.confidence[at], self.log_odds[at] = value(0, pick), value(3, pick)
-            masked.remove(pick)
-        if len(choice.remask):
-            at = first + choice.remask
-            self.tokens[at], self.order[at], self.confidence[at], self.log_odds[at] = self.mask_id, -1, 0, 0
-            masked = sorted(masked + choice.remask.tolist())
-        self.masked, self.latest, self.uniform = masked, (first, scores, choice), None
-        self.steps += choice.steps
-        self.commits += 1
 
     def _check(self, scores: BlockScores) -> None:
         if scores.token.min() == BAD_LOGITS:
@@ -154,13 +157,14 @@ class Sequence:
 
     def _enter(self, position: int) -> None:
         self.block = block = self.grid.block_at(position)
+        self.segments = None
         self.masked = (self.tokens[block.sub_start : block.sub_stop] == self.mask_id).nonzero()[0].tolist()
 
     def _move_on(self) -> None:
         """Finds the first mask, and with it the block. Stops if an end token stands before it and is final."""
         start, stop, finished_block = self.block.sub_start, self.grid.stop, not self.masked
         self.first_mask = self._next_mask(self.block.sub_stop) if finished_block else start + self.masked[0]
-        if self.stop_at_eos and (finished_block or not self.policy_state.remasking):
+        if self.stop_at_eos and self.first_mask > start and (finished_block or not self.policy_state.remasking):
             final = self.tokens[start : min(self.first_mask, self.answer.stop)].tolist()
             if not self.end_ids.isdisjoint(final):
                 rest = self.tokens[start:stop]

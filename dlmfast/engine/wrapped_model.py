@@ -28,12 +28,14 @@ class WrappedModel:
         ):
             warnings.warn("the model's dropout is on, so its tokens are random; call model.eval()", stacklevel=5)
 
+    @torch.no_grad()
     def __call__(self, segments: list[Segment]) -> torch.Tensor:
         """[M, V]: the logits that the segments want, end to end. Each is a whole sequence."""
         rows, wanted = [each.tokens for each in segments], [each.logit_offsets for each in segments]
         lengths = np.array([len(row) for row in rows])
         line = np.repeat(np.arange(len(rows)), [len(each) for each in wanted])
-        source = np.fromiter(itertools.chain.from_iterable(wanted), np.int64, len(line))
+        offsets = np.fromiter(itertools.chain.from_iterable(wanted), np.int64, len(line))
+        source = np.maximum(offsets + np.array([each.logit_shift for each in segments])[line], 0)
         if lengths.min() == lengths.max() or self._ignores_padding:
             return self._logits(rows, line, source)
 

@@ -7,6 +7,7 @@ keys may lie anywhere, and other sequences may read the same ones.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class Segment(NamedTuple):
     # Block-causal attention: a token sees no key past its own block. A block begins at `origin`. 0 is full attention.
     block_length: int = 0
     origin: int = 0
+    logit_shift: int = 0  # is added to each of `logit_offsets`. An offset below 0 reads the first token
 
 
 class ForwardBatch(NamedTuple):
@@ -58,32 +60,37 @@ def forward_batch(
 
 def pack(segments: Sequence[Segment], sizes: tuple[int, int, int] | None = None) -> list[np.ndarray]:
     """The arrays of a `ForwardBatch`. `sizes` pads them to a fixed (T, M, S); padding gives meaningless logits."""
-    ids, starts, keys, offsets, tables, blocks, origins = zip(*segments, strict=True)
-    cached, length = tables[0] is not None, list(map(len, ids))
-    # For each segment: its tokens, logit rows and table entries, and where each of the three begins.
-    counts = np.array([length, list(map(len, offsets)), keys if cached else length])
-    firsts = counts.cumsum(1) - counts
-    tokens, logits, _ = counts.sum(1).tolist()
-    padded = sizes or (tokens, logits, len(segments))
-    input_ids, positions, slot_mapping, key_counts = np.zeros((4, padded[0]), np.int64)
-    logits_indices, spans = np.zeros(padded[1], np.int64), np.zeros((2, padded[2], 3), np.int64)
+    # Few numpy calls, each on all segments at once: at small batches their number is a step's time on the host.
+    ids, starts, keys, offsets, tables, blocks, origins, shifts = zip(*segments, strict=True)
+    cached, lengths, wanted = tables[0] is not None, list(map(len, ids)), list(map(len, offsets))
+    *first_token, tokens = itertools.accumulate(lengths, initial=0)
+    *first_logit, logits = itertools.accumulate(wanted, initial=0)
+    first_key = list(itertools.accumulate(keys[:-1], initial=0)) if cached else first_token
+    moves = map(operator.sub, starts, first_token)  # from a token's place in the batch to its position
+    columns = first_token, lengths, first_key, first_logit, wanted, first_key, moves, keys, shifts
+    table = np.fromiter(itertools.chain(*columns), np.int64, len(columns) * len(segments)).reshape(len(columns), -1)
 
-    used = spans[:, : len(segments)]
-    used[:, :, 0], used[:, :, 1], used[:, :, 2] = firsts[:2], counts[:2], firsts[2]
-    input_ids[:tokens] = np.concatenate(ids)
-    positions[:tokens] = position = np.arange(tokens) + (starts - firsts[0]).repeat(counts[0])
-    key_counts[:tokens] = np.array(keys).repeat(counts[0])
+    table_start, positions, key_counts = table[5:8].repeat(table[1], 1)
+    positions += np.arange(tokens)
     if any(blocks):
-        block, origin = np.array([blocks, origins]).repeat(counts[0], 1)
-        np.minimum(key_counts[:tokens], position + block - (position - origin) % block, out=key_counts[:tokens])
-    wanted = np.fromiter(itertools.chain.from_iterable(offsets), np.int64, logits)
-    logits_indices[:logits] = wanted + firsts[0].repeat(counts[1])
+        block, origin = np.array([blocks, origins]).repeat(table[1], 1)
+        np.minimum(key_counts, positions + block - (positions - origin) % block, out=key_counts)
+    base, shift = table[::8].repeat(table[4], 1)
+    logits_indices = np.fromiter(itertools.chain.from_iterable(offsets), np.int64, logits) + shift
+    logits_indices = np.maximum(logits_indices, 0) + base
     if cached:
         slot_table = np.concatenate(tables, dtype=np.int32)
-        slot_mapping[:tokens], slot_mapping[tokens:] = slot_table[position + firsts[2].repeat(counts[0])], PADDING_SLOT
+        slot_mapping = slot_table[table_start + positions].astype(np.int64)
     else:
-        slot_mapping[:] = slot_table = np.arange(padded[0], dtype=np.int32)
-    return [input_ids, positions, slot_mapping, key_counts, logits_indices, spans, slot_table]
+        slot_table, slot_mapping = np.arange(tokens, dtype=np.int32), np.arange(sizes[0] if sizes else tokens)
+    spans = table[:6].reshape(2, 3, -1).transpose(0, 2, 1).copy()
+    arrays = [np.concatenate(ids, dtype=np.int64), positions, slot_mapping, key_counts, logits_indices, spans]
+    if sizes is not None:
+        for index, shape in enumerate([sizes[:1]] * 4 + [sizes[1:2], (2, sizes[2], 3)]):
+            padded = np.full(shape, PADDING_SLOT, np.int64)  # 0 is also an id, a position and an empty span
+            padded[tuple(map(slice, arrays[index].shape))] = arrays[index]
+            arrays[index] = padded
+    return [*arrays, slot_table]
 
 
 def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[torch.Tensor]:

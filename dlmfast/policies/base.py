@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -82,3 +83,12 @@ class BasePolicy(ABC):
     @abstractmethod
     def select(self, scores: BlockScores, state: RowState) -> Choice:
         """Decides one step of one row."""
+
+    def copy_memory(self, memory: dict[str, Any]) -> dict[str, Any]:
+        return copy.deepcopy(memory)
+
+    def select_on_counts(
+        self, scores: BlockScores, gen_length: int, block_start: int, unmasked: int, steps: int, memory: dict[str, Any]
+    ) -> Choice:
+        """`select`, from the first fields of `RowState`. Building one takes as long as a step of DiCo in C++."""
+        return self.select(scores, RowState(gen_length, block_start, unmasked, steps, memory))

@@ -30,12 +30,6 @@ class Rule(BasePolicy):
     def select(self, scores: BlockScores, state: RowState) -> Choice:
         return Choice(select(self, scores, scores.masked()))
 
-    def among(self, scores: BlockScores, ranked: list[int]) -> list[int]:
-        """What the rule picks if only these positions are masked. They are given by falling confidence."""
-        if self.name == "topk":
-            return ranked[: int(self.limit)]
-        return apply(self, scores, np.array(ranked)).tolist() or ranked[:1]
-
 
 def topk(k: int = 1) -> Rule:
     return Rule("topk", float(integer("k", k, least=1)))

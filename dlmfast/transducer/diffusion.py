@@ -41,7 +41,7 @@ class DiffusionModel:
         for row in rows:
             first_mask = len(row) - block
             grid = block * decoding.block_causal, decoding.grid_origin(first_mask)
-            segments.append(Segment(row, 0, len(row), [max(first_mask - self.info.shift, 0)], None, *grid))
+            segments.append(Segment(row, 0, len(row), [first_mask], None, *grid, -self.info.shift))
         if isinstance(self.model, WrappedModel):
             return self.model(segments)
         device = self.info.device
