@@ -22,11 +22,7 @@ PROMPT, BLOCK = 128, 32
 QWEN3_LAYERS, LLADA2_LAYERS = 7, 4
 TINY = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 96, "vocab_size": 300, "mask_token_id": 299}
 
-
-@pytest.fixture(autouse=True)
-def on_a_cpu(device):
-    if device.type != "cpu":
-        pytest.skip("a CPU benchmark")
+pytestmark = pytest.mark.usefixtures("on_a_cpu")
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,14 +1,14 @@
-"""The GPU's headline figures: a step of LLaDA-8B and Dream-7B through `Engine`, in bf16 and int8.
+"""A step of LLaDA-8B and Dream-7B through `Engine` on a GPU, in bf16 and int8.
 
 The weights are random, so the schedule is fixed. Each time is a whole `Engine.step` by the host's clock.
 """
 
 import statistics
-import time
 from types import SimpleNamespace
 
 import pytest
 import torch
+from workloads import add_requests, random_prompt, step_times
 
 import dlmfast
 from dlmfast.models.synthetic import DREAM_7B, LLADA_8B, llada_config, random_model
@@ -31,25 +31,17 @@ def case(request, device, tiny):
     return SimpleNamespace(model=model, facts=facts, prompt=prompt, answer=answer, block=block)
 
 
-def step_times(case, prompt=None, rows=1, lookahead=0, **options):
+def decode_times(case, prompt=None, rows=1, lookahead=0, **options):
     """The seconds of each step of one dual-cache decode. The first is a whole-sequence pass."""
     engine = dlmfast.Engine(case.model, batch_size=rows, cache="dual", lookahead=lookahead)
     options = {"gen_length": case.answer, "block_length": case.block, "policy": "topk:k=4", **options}
-    for row in range(rows):
-        ids = torch.randint(200, (prompt or case.prompt,), generator=torch.Generator().manual_seed(row))
-        engine.add(ids, stop_at_eos=False, **options)
-    times = []
-    while engine.busy:
-        started = time.perf_counter()
-        finished = engine.step()
-        times.append(time.perf_counter() - started)
-        assert all(result.error is None for _, result in finished)
-    return times
+    add_requests(engine, [random_prompt(prompt or case.prompt, row) for row in range(rows)], **options)
+    return step_times(engine)
 
 
 def warm_step_times(case, **options):
-    step_times(case, **options)
-    return step_times(case, **options)
+    decode_times(case, **options)
+    return decode_times(case, **options)
 
 
 def test_step(benchmark, keep, case):
@@ -66,9 +58,9 @@ def test_step(benchmark, keep, case):
 
 def test_unseen_prompt_lengths(benchmark, keep, case):
     """Each length is decoded twice. Whatever a library plans or compiles for a new shape slows the first time only."""
-    benchmark.pedantic(step_times, (case,), rounds=1)
+    benchmark.pedantic(decode_times, (case,), rounds=1)
     lengths = [case.prompt - less for less in (3, 10, 17)]
-    first, second = zip(*((sum(step_times(case, n)), sum(step_times(case, n))) for n in lengths), strict=True)
+    first, second = zip(*((sum(decode_times(case, n)), sum(decode_times(case, n))) for n in lengths), strict=True)
     keep(
         {**case.facts, "case": "unseen", "seconds": {"unseen": statistics.mean(first), "seen": statistics.mean(second)}}
     )

@@ -10,7 +10,6 @@ import re
 import resource
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -18,42 +17,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from new_process import in_new_process
 from safetensors.torch import load_file, save_file
+from workloads import CPU, TINY_LLADA, llada_8b_layers, tiled_model, write_random_checkpoint
 
 import dlmfast
-from dlmfast import _native, bundled
+from dlmfast import _native
 from dlmfast.backends import layer_cpu
 from dlmfast.bench.comparison import Comparison
 from dlmfast.models.families import FAMILIES
 from dlmfast.models.forward_batch import Segment, forward_batch, pack
 from dlmfast.models.linear import Linear
-from dlmfast.models.synthetic import LLADA_8B, RandomWeights, llada_config
-from dlmfast.models.transformer import Transformer
+from dlmfast.models.synthetic import LLADA_8B, llada_config
 
-CPU = torch.device("cpu")
+pytestmark = pytest.mark.usefixtures("on_a_cpu")
+
 PROMPT, BLOCK, TOKENS_A_STEP = 128, 32, 4
-# Three of LLaDA-8B's 32 layers, and the same share of its vocabulary.
-LAYERS = 3
-WIDE = llada_config(4096, LAYERS, 32, 12288, 126464 * LAYERS // 32)
-TINY = llada_config(64, 2, 2, 96, 300)
 # What holds torch to the same instructions. Its fp32 products never use VNNI.
 AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
-
-
-class TiledWeights(RandomWeights):
-    """Matrices that repeat one run of random numbers, since drawing billions would take minutes."""
-
-    def tensor(self, name):
-        shape = torch.Size(self.shapes[name])
-        if len(shape) == 1:
-            return super().tensor(name)
-        # The run's length is a prime, so that no two rows are equal.
-        run = torch.randn(1_000_003, generator=torch.Generator().manual_seed(self.seeds[name])) / shape[1] ** 0.5
-        return run.to(self.dtype).repeat(shape.numel() // len(run) + 1)[: shape.numel()].view(shape)
-
-
-def tiled_model(config, dtype, int8=False):
-    return Transformer(config, TiledWeights(config, CPU, dtype, int8))
 
 
 def decode(model, tokens_a_step=TOKENS_A_STEP, **options):
@@ -61,20 +42,9 @@ def decode(model, tokens_a_step=TOKENS_A_STEP, **options):
     return dlmfast.decode(model, prompt, BLOCK, BLOCK, policy, cache="dual", stop_at_eos=False, **options)
 
 
-def in_new_process(function, *arguments, env=None):
-    command = [sys.executable, __file__, function.__name__, json.dumps(arguments)]
-    return json.loads(subprocess.run(command, env=os.environ | (env or {}), stdout=subprocess.PIPE, check=True).stdout)
-
-
-@pytest.fixture(autouse=True)
-def on_a_cpu(device):
-    if device.type != "cpu":
-        pytest.skip("a CPU benchmark")
-
-
 def time_decodes(tiny, targets):
     """The int8 model is what a bf16 checkpoint loads as, so its activations are bf16."""
-    config = TINY if tiny else WIDE
+    config = TINY_LLADA if tiny else llada_8b_layers(3)
     quantized = tiled_model(config, torch.bfloat16, int8=True)
 
     def on_target(target, model):
@@ -190,17 +160,6 @@ def test_kl_on_real_weights(benchmark, keep, tiny, tmp_path):
     keep({"group": "int8", "case": "kl", "device": "cpu", **benchmark.pedantic(divergences, (tmp_path, text))})
 
 
-def write_random_checkpoint(folder, config):
-    """One shard for each tensor, so that writing needs little memory."""
-    weights = TiledWeights(config, CPU, torch.bfloat16)
-    shards = {name: f"model-{index:05}.safetensors" for index, name in enumerate(weights.shapes)}
-    for name, shard in shards.items():
-        save_file({name: weights.tensor(name)}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    (folder / "config.json").write_text(json.dumps(config))
-    shutil.copy(bundled.FOLDER / "tokenizer.json", folder)
-
-
 def load_and_decode(folder):
     start = time.perf_counter()
     model, _ = dlmfast.load(folder, "cpu", quantize="int8")
@@ -216,12 +175,8 @@ def test_full_size_load(benchmark, keep, request, tiny, tmp_path):
     if not (tiny or request.config.getoption("--full-size")):
         pytest.skip("needs --full-size, 16 GB of disk and 11 GB of memory")
     try:
-        write_random_checkpoint(tmp_path, TINY if tiny else LLADA_8B)
+        write_random_checkpoint(tmp_path, TINY_LLADA if tiny else LLADA_8B)
         figures = benchmark.pedantic(in_new_process, (load_and_decode, str(tmp_path)))
     finally:
         shutil.rmtree(tmp_path)
     keep({"group": "int8", "case": "full size", "device": "cpu", **figures})
-
-
-if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

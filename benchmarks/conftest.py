@@ -1,12 +1,13 @@
 """Runs comparisons under pytest-benchmark, stores them, and prints the targets. A missed target fails nothing."""
 
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import targets
 import torch
-
-from dlmfast.bench.store import Store
+from runs import Recorder
 
 RECORDS = []
 
@@ -14,7 +15,10 @@ RECORDS = []
 def pytest_addoption(parser):
     parser.addoption("--results", type=Path, help="add each measurement to this JSON file, for the dashboard")
     parser.addoption("--tiny", action="store_true", help="tiny sizes: checks that the benchmarks run, measures nothing")
-    parser.addoption("--full-size", action="store_true", help="also write and load a random checkpoint of 16 GB")
+    parser.addoption("--full-size", action="store_true", help="also load and serve random checkpoints of 16 GB")
+    parser.addoption("--command", help="an installed `dlmfast` command, to serve the full-size checkpoint with")
+    parser.addoption("--beside", type=Path, help="another checkout, built in place, to compare this one with")
+    parser.addoption("--beside-commit", help="that checkout's commit, if it lacks git's files")
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -34,17 +38,36 @@ def device(request):
     return torch.empty(0, device=request.config.getoption("--device")).device
 
 
+@pytest.fixture
+def on_a_cpu(device):
+    if device.type != "cpu":
+        pytest.skip("a CPU benchmark")
+
+
+@pytest.fixture(scope="session")
+def beside(request):
+    """The other checkout's path and commit."""
+    path, commit = request.config.getoption("--beside"), request.config.getoption("--beside-commit")
+    if path is None:
+        pytest.skip("needs --beside, with another checkout")
+    if (path / ".git").exists():
+        commit = subprocess.check_output(["git", "-C", path, "rev-parse", "HEAD"], text=True)
+    if not commit:
+        pytest.fail(f"{path} is not a git checkout; name its commit with --beside-commit", pytrace=False)
+    return SimpleNamespace(path=path.resolve(), commit=commit[:7])
+
+
 @pytest.fixture(scope="session")
 def keep(request, tiny):
     """Stores a record."""
     path = request.config.getoption("--results")
-    store = path and Store(path, Path(__file__).parent, append=True)
+    recorder = path and Recorder(path)
 
     def add(record):
         record = {**record, "tiny": True} if tiny else record
         RECORDS.append(record)
-        if store:
-            store.add(record)
+        if recorder:
+            recorder.add(record)
 
     return add
 
