@@ -89,9 +89,10 @@ def test_the_gpu_command_rehearsed_and_its_dashboard(checkout, quick_compiler, t
     out, scripts = tmp_path / "out", checkout / "benchmarks"
     done = subprocess.run([sys.executable, scripts / "gpu_check.py", "--rehearse", "--out", out])
     assert done.returncode == 0, [log.read_text()[-2000:] for log in out.glob("*.log")]
-    assert list(json.loads((out / "summary.json").read_text())["stages"].values()) == ["ok"] * 7
+    assert list(json.loads((out / "summary.json").read_text())["stages"].values()) == ["ok"] * 12
     groups = {record["group"] for record in json.loads((out / "results.json").read_text())["records"]}
-    assert groups == {"engine step", "steps", "decode", "score", "decision", "threads", "memory"}
+    headlines = {"throughput", "profile", "product", "attention"}
+    assert groups == headlines | {"engine step", "steps", "decode", "score", "decision", "threads", "memory"}
 
     subprocess.run([sys.executable, scripts / "dashboard.py", "--results", out, "--docs", out], check=True)
     page = (out / "benchmarks.md").read_text()
