@@ -4,6 +4,7 @@ import itertools
 
 import torch
 from baseline import PlainModel, plain_decode
+from workloads import TINY_SDAR
 
 import dlmfast
 from dlmfast.models.synthetic import RandomWeights, llada_config, random_model
@@ -50,3 +51,12 @@ def test_ten_times_the_prompt(benchmark, keep, device, tiny):
     benchmark.pedantic(runs["long"], rounds=1)
     figures = {name: peak_bytes(run, device) for name, run in runs.items()}
     keep({"group": "memory", "case": "prompt", "device": device.type, "bytes": figures})
+
+
+def test_ten_times_a_block_causal_prompt(benchmark, keep, device, tiny):
+    """Each block sees other keys, so a mask for the whole prompt would be quadratic."""
+    model, short = random_model(TINY_SDAR, device), 12 if tiny else 1200
+    runs = {name: decode(model, [n], 32) for name, n in (("short", short), ("long", 10 * short))}
+    benchmark.pedantic(runs["short"], rounds=1)
+    figures = {name: peak_bytes(run, device) for name, run in runs.items()}
+    keep({"group": "memory", "case": "block-causal prompt", "device": device.type, "bytes": figures})

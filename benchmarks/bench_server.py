@@ -1,4 +1,4 @@
-"""What the server costs on top of `LLM`, and whether its memory stays flat. It runs as its own process on 127.0.0.1."""
+"""The server, as its own process on 127.0.0.1: its cost on top of `LLM`, its memory, and a model of full size."""
 
 import contextlib
 import http.client
@@ -17,11 +17,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
+from workloads import TINY_SDAR, random_prompt, write_random_checkpoint
 
 import dlmfast
 from dlmfast import bundled
 from dlmfast.bench.comparison import Comparison
-from dlmfast.models.synthetic import RandomWeights, llada_config
+from dlmfast.models.synthetic import SDAR_8B, RandomWeights, llada_config
 
 pytest.importorskip("fastapi")
 
@@ -32,8 +33,9 @@ CLIENTS = 16
 class Clients:
     """Each client keeps one connection, and sends its next request when it has read the last answer."""
 
-    def __init__(self, port, pool):
-        self.port, self.pool, self.own, self.first_text = port, pool, threading.local(), []
+    def __init__(self, port, pool, pid):
+        self.port, self.pool, self.pid, self.own = port, pool, pid, threading.local()
+        self.first_text, self.usage = [], []
 
     def ask_all(self, bodies):
         return list(self.pool.map(self.ask, bodies))
@@ -41,7 +43,7 @@ class Clients:
     def ask(self, body):
         """A body with "drop" is abandoned at its first text."""
         if not hasattr(self.own, "connection"):
-            self.own.connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+            self.own.connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
         fields = {name: value for name, value in body.items() if name != "drop"}
         started, text = time.perf_counter(), ""
         self.own.connection.request("POST", "/v1/chat/completions", json.dumps(fields).encode())
@@ -50,7 +52,10 @@ class Clients:
         if not body.get("stream"):
             return json.load(response)["choices"][0]["message"]["content"]
         for line in response:
-            piece = json.loads(line[6:])["choices"][0]["delta"]["content"] if line.startswith(b"data: {") else ""
+            chunk = json.loads(line[6:]) if line.startswith(b"data: {") else {"choices": []}
+            piece = "".join(choice["delta"]["content"] for choice in chunk["choices"])
+            if chunk.get("usage"):
+                self.usage.append(chunk["usage"])
             if piece and not text:
                 self.first_text.append(time.perf_counter() - started)
                 if body.get("drop"):
@@ -65,18 +70,34 @@ class Clients:
             found = re.search(rf"^{re.escape(name)} (.*)", connection.getresponse().read().decode(), re.MULTILINE)
         return float(found[1]) if found else 0.0
 
+    def peak_bytes(self):
+        """The server's largest resident memory so far, on Linux."""
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1])
+
 
 @contextlib.contextmanager
-def serving(model, device):
-    command = [sys.executable, "-m", "dlmfast", "serve", "--port", "0", "--model", model, "--device", str(device)]
-    env = {name: value for name, value in os.environ.items() if name != "DLMFAST_API_KEY"} | {"OMP_NUM_THREADS": "1"}
+def serving(model, device, *flags, threads=1, installed=None):
+    """`installed` is a `dlmfast` command to run instead of this Python's package."""
+    program = [installed] if installed else [sys.executable, "-m", "dlmfast"]
+    command = [*program, "serve", "--port", "0", "--model", model, "--device", str(device), *flags]
+    # PYTHONPATH could put a checkout before the installed copy.
+    unset = {"DLMFAST_API_KEY", "PYTHONPATH"} if installed else {"DLMFAST_API_KEY"}
+    env = {name: value for name, value in os.environ.items() if name not in unset} | {"OMP_NUM_THREADS": str(threads)}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
-            port = int(re.search(r"127\.0\.0\.1:(\d+)", process.stderr.readline())[1])
             with ThreadPoolExecutor(CLIENTS) as pool:
-                yield Clients(port, pool)
+                yield Clients(announced_port(process.stderr), pool, process.pid)
         finally:
             process.terminate()
+
+
+def announced_port(lines):
+    for line in lines:
+        print(line, end="")
+        assert "dlmfast is using" not in line, "the server fell back to the reference"
+        if found := re.search(r"http://127\.0\.0\.1:(\d+)", line):
+            return int(found[1])
+    raise RuntimeError("the server ended before it listened")
 
 
 def random_checkpoint(folder):
@@ -166,3 +187,51 @@ def test_memory(benchmark, keep, device, tiny):
     assert aborted >= len(tenth) / 2
     keep({"group": "server", "case": "memory", "device": device.type, "bytes": {"first": sizes[0], "last": sizes[-1]}})
     print(f"\nresident MB after each tenth: {[round(size / 1e6, 1) for size in sizes]}; {aborted:.0f} aborted")
+
+
+def words(count, seed):
+    """So many tokens, for the tokenizer of `write_random_checkpoint`."""
+    return " ".join(map(str, random_prompt(count, seed)))
+
+
+def ask_together(clients, conversations, answer):
+    options = {"max_tokens": answer, "policy": "topk:k=2", "eos_id": []}
+    options |= {"stream": True, "stream_options": {"include_usage": True}}
+    clients.first_text, clients.usage, started = [], [], time.perf_counter()
+    # On new connections, since the server closes one that idles while the slowest answer finishes.
+    clients.own = threading.local()
+    clients.ask_all([{"messages": messages, **options} for messages in conversations])
+    seconds = time.perf_counter() - started
+    assert [usage["completion_tokens"] for usage in clients.usage] == [answer] * len(conversations)
+    return {
+        "median seconds to first text": statistics.median(clients.first_text),
+        "tokens a second": answer * len(conversations) / seconds,
+        "prompt tokens": sum(usage["prompt_tokens"] for usage in clients.usage),
+        "cached prompt tokens": sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in clients.usage),
+    }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak memory comes from /proc")
+def test_full_size(keep, request, device, tiny, tmp_path):
+    """Four clients with one system prompt ask at once, and then again, when the server knows that prompt."""
+    if not (tiny or request.config.getoption("--full-size")):
+        pytest.skip("needs --full-size, 17 GB of disk and 12 GB of memory")
+    count, system, question, answer = (4, 32, 8, 8) if tiny else (4, 512, 32, 64)
+    installed, threads = request.config.getoption("--command"), torch.get_num_threads()
+    facts = {"group": "served", "device": device.type, "threads": threads, "model": "SDAR-8B", "weights": "int8"}
+    facts |= {"clients": count, "system": system, "question": question, "answer": answer, "tokens_a_step": 2}
+    facts["copy"] = "installed" if installed else "checkout"
+    shared = [{"role": "system", "content": words(system, seed=0)}]
+    conversations = [shared + user(words(question, seed)) for seed in range(1, 2 * count + 1)]
+    try:
+        write_random_checkpoint(tmp_path, TINY_SDAR if tiny else SDAR_8B)
+        started = time.perf_counter()
+        with serving(str(tmp_path), device, "--quantize", "int8", threads=threads, installed=installed) as clients:
+            ready = time.perf_counter() - started
+            for case, asked in (("new prompt", conversations[:count]), ("known prompt", conversations[count:])):
+                keep({"case": case, **facts, "values": ask_together(clients, asked, answer)})
+            keep(
+                {"case": "process", **facts, "values": {"seconds to start": ready, "peak bytes": clients.peak_bytes()}}
+            )
+    finally:
+        shutil.rmtree(tmp_path)

@@ -5,12 +5,10 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import plots
-from targets import TARGETS, Record, select
-
-from dlmfast.bench.store import read
+from runs import Run, stored_runs
+from targets import TARGETS, Record, Target, select
 
 HERE = Path(__file__).resolve().parent
 
@@ -35,6 +33,10 @@ METHOD = """## Method and limits
 - The baseline is `benchmarks/baseline.py`: our own plain eager model and loop, which do the work that the public
   decoders do. It is not their code.
 - Memory is the peak that torch's allocator sees above the weights.
+- A model of a few layers has the real one's width, and the same share of its vocabulary as of its layers.
+- A comparison with another commit runs the same measuring code in both, in processes that take turns.
+- The host's gap is a step's time without the profiler, less the time in which the profiler saw the device busy. Where
+  two kernels overlap, the time counts for the earlier one.
 - The server's clients run on the same two cores as the server.
 - The real LLaDA and Dream weights have not been run. On a GPU, a vocabulary or row stride that is not a multiple of
   16 loses the 128-bit loads.
@@ -47,6 +49,23 @@ python benchmarks/gpu_check.py --out DIR      # on a GPU; then copy DIR/results.
 python benchmarks/dashboard.py                # this page alone
 dlmfast bench                                 # the kernels only, from an installed copy
 ```
+
+To measure some cases again and keep the rest, add them to the stored file. A new figure replaces that of the same case,
+and keeps its own processor and commit.
+
+```sh
+pytest benchmarks/bench_prefixes.py --device=cpu --results=benchmarks/results/cpu.json
+python benchmarks/dashboard.py
+```
+
+`make bench` starts that file anew, and skips the cases that need one of these options, unless `PYTEST_ADDOPTS` has it.
+
+| Option | Meaning |
+| --- | --- |
+| `--beside=PATH` | `bench_release.py`, against the checkout there, built with `python setup.py build_ext --inplace` |
+| `--beside-commit=COMMIT` | that checkout's commit, if it lacks git's files |
+| `--full-size` | loading LLaDA-8B's shape and serving SDAR-8B's, from random checkpoints of 16 GB |
+| `--command=PATH` | an installed `dlmfast` command, to serve that checkpoint with |
 """
 
 # Contender: how it is described, and the contender that it adds one gain to.
@@ -72,6 +91,10 @@ GAINS = {
 
 # The groups of records that are listed as they are, and their headings.
 FEATURES = {
+    "throughput": "Tokens a second through `Engine`, with the passes over the prompts",
+    "prefix": "Shared prefixes of a block-causal model",
+    "release": "Beside another commit",
+    "served": "A full-size checkpoint through `dlmfast serve`",
     "engine step": "A step of `Engine` with the dual cache",
     "engine": "The host's share of a step",
     "int8": "int8 and 16-bit weights (bare numbers are nats of KL, bytes or seconds)",
@@ -82,7 +105,13 @@ FEATURES = {
     "server": "The server",
     "server latency": "The server: time to the first text, and processor time",
 }
-NOT_THE_CASE = ("group", "device", "threads", "tiny", "bytes")
+# The groups that get a table of times, with its heading and the facts that label its rows.
+SWEEPS = {
+    "product": ("The int8 product beside torch's, at LLaDA-8B's layers", ["case", "outputs", "inputs", "rows"]),
+    "attention": ("Attention beside torch's, in bf16", ["case", "heads", "kv_heads", "keys", "rows"]),
+}
+NOT_THE_CASE = ("group", "device", "tiny", "bytes")
+SHOWN_KERNELS = 10
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -96,6 +125,8 @@ def ms(seconds: float | None) -> str:
 
 def describe_case(record: Record) -> str:
     facts = {name: value for name, value in record.items() if name not in NOT_THE_CASE and isinstance(value, str | int)}
+    if facts.get("threads") == 1:
+        del facts["threads"]
     return ", ".join(str(value) if name in ("case", "model") else f"{name} {value}" for name, value in facts.items())
 
 
@@ -107,7 +138,15 @@ def describe_figures(record: Record) -> str:
     return "<br>".join(figures)
 
 
-def page(runs: dict[str, dict[str, Any]], folder: Path | None) -> str:
+def describe_kernels(record: Record) -> str:
+    longest_first = list(record["kernels"].items())
+    lines = [f"`{name}`: {ms(time)} ms" for name, time in longest_first[:SHOWN_KERNELS]]
+    if rest := longest_first[SHOWN_KERNELS:]:
+        lines.append(f"{len(rest)} others: {ms(sum(time for _, time in rest))} ms")
+    return "<br>".join(lines)
+
+
+def page(runs: dict[str, Run], folder: Path | None) -> str:
     """The plots go into `folder`/benchmarks; None makes the text alone."""
     on_gpu = [run for run in runs.values() if select(run["records"], device="cuda", tiny=None)]
     last = max(on_gpu, key=lambda run: run["date"], default=None)
@@ -120,21 +159,27 @@ def page(runs: dict[str, dict[str, Any]], folder: Path | None) -> str:
     return "\n".join([*parts, METHOD])
 
 
-def targets_table(runs: dict[str, dict[str, Any]]) -> str:
-    rows = []
-    for target in TARGETS:
-        on_gpu = target.facts["device"] == "cuda"
-        # The GPU targets are an H100's, and the CPU's come from a run that measured the CPU.
-        eligible = [run for run in runs.values() if not on_gpu or "H100" in (run["hardware"]["gpu"] or "")]
-        figure = target.figure([record for run in eligible for record in run["records"]])
-        verdict = "" if figure is None else target.verdict(figure)
-        goal = f"{'at least' if target.bound == '>=' else 'at most'} {target.show(target.goal)}"
-        shown = "not measured" if figure is None else target.show(figure)
-        rows.append([target.text, goal, shown, f"**missed**. {target.limit}" if verdict == "missed" else verdict])
-    return table(["Case", "Target", "Reached", ""], rows)
+def targets_table(runs: dict[str, Run]) -> str:
+    oldest_first = sorted(runs.values(), key=lambda run: run["date"])
+    rows = [[target.text, target.show_goal(), *reached(target, oldest_first)] for target in TARGETS]
+    return table(["Case", "Target", "Reached", "", "Measured on"], rows)
 
 
-def machine_section(name: str, run: dict[str, Any], folder: Path | None) -> Iterator[str]:
+def reached(target: Target, oldest_first: list[Run]) -> list[str]:
+    """The figure of the newest run that has one, its verdict, and where it was taken."""
+    on_gpu = target.facts["device"] == "cuda"
+    for run in reversed(oldest_first):
+        processor = run["hardware"]["gpu" if on_gpu else "cpu"] or ""
+        # The GPU targets are an H100's.
+        if (not on_gpu or "H100" in processor) and (figure := target.figure(run["records"])) is not None:
+            verdict = target.verdict(figure)
+            verdict = f"**missed**. {target.limit}".rstrip() if verdict == "missed" else verdict
+            processor = processor.replace("(R)", "").replace(" Processor", "")
+            return [target.show(figure), verdict, f"{processor}, `{run['commit']}`"]
+    return ["not measured", "", ""]
+
+
+def machine_section(name: str, run: Run, folder: Path | None) -> Iterator[str]:
     hardware, records = run["hardware"], run["records"]
     title = hardware["gpu"] if select(records, device="cuda") else f"{hardware['cpu']}, {hardware['simd']}"
     versions = ", ".join(f"{package} {version}" for package, version in run["versions"].items() if version)
@@ -144,6 +189,14 @@ def machine_section(name: str, run: dict[str, Any], folder: Path | None) -> Iter
         if found := select(records, group=group):
             yield f"### {title}\n"
             yield table(["Case", "Figures"], [[describe_case(record), describe_figures(record)] for record in found])
+    if profiles := select(records, group="profile"):
+        yield "### A step after the prompt's pass: its kernels, and the gap that the host leaves\n"
+        rows = [[describe_case(record), describe_figures(record), describe_kernels(record)] for record in profiles]
+        yield table(["Case", "Figures", "Kernels"], rows)
+    for group, (title, keys) in SWEEPS.items():
+        if found := select(records, group=group):
+            yield f"### {title}, ms\n"
+            yield times_table(sorted(found, key=lambda record: [record[key] for key in keys]), keys)
 
     if steps := select(records, group="steps"):
         yield "### A step, and the decision's share of it\n"
@@ -174,6 +227,7 @@ def machine_section(name: str, run: dict[str, Any], folder: Path | None) -> Iter
         titles = {
             "logits": "Prompt 1000, answer 256, block 32, vocabulary 126464",
             "prompt": "Prompt 300 (short) or 3000",
+            "block-causal prompt": "Block-causal prompt 1200 (short) or 12000",
         }
         rows = [(titles[r["case"]], who, f"{size / 1e6:,.1f}") for r in memory for who, size in r["bytes"].items()]
         yield "### Memory\n\n" + table(["Case", "", "Peak, MB"], rows)
@@ -217,10 +271,6 @@ def times_table(records: list[Record], keys: list[str]) -> str:
         return ms(record["seconds"].get(name)) if name in record["seconds"] or name in record["failed"] else ""
 
     return table([*keys, *names], [[*(r[key] for key in keys), *(cell(r, name) for name in names)] for r in records])
-
-
-def stored_runs(folder: Path) -> dict[str, dict[str, Any]]:
-    return {path.stem: read(path) for path in sorted(folder.glob("*.json")) if path.name != "summary.json"}
 
 
 def main() -> None:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 Record = dict[str, Any]
+
+BOUNDS = {">=": ("at least", operator.ge), "<=": ("at most", operator.le), "<": ("under", operator.lt)}
+# The release that some targets are relative to.
+RELEASE = "a9e35ba"
 
 
 def select(records: list[Record], **facts: Any) -> list[Record]:
@@ -18,8 +23,8 @@ class Target:
     text: str
     facts: dict[str, Any]  # which record
     measure: Callable[[dict[str, float]], float]  # from its seconds, bytes, or other values
-    bound: str  # ">=" or "<="
-    goal: float
+    bound: str | None = None  # one of BOUNDS; None for a figure that is only reported
+    goal: float = 0
     unit: str = "x"
     limit: str = ""  # what limits the figure; shown when it misses
 
@@ -33,17 +38,22 @@ class Target:
             return None
 
     def verdict(self, figure: float) -> str:
-        return "met" if (figure >= self.goal if self.bound == ">=" else figure <= self.goal) else "missed"
+        if self.bound is None:
+            return "ran"
+        return "met" if BOUNDS[self.bound][1](figure, self.goal) else "missed"
 
     def show(self, figure: float) -> str:
-        return f"{figure:.3g}{self.unit}"
+        return f"{figure:,.0f}{self.unit}" if figure >= 100 else f"{figure:.3g}{self.unit}"
+
+    def show_goal(self) -> str:
+        return "runs" if self.bound is None else f"{BOUNDS[self.bound][0]} {self.show(self.goal)}"
 
 
 def ratio(above: str, below: str, scale: float = 1) -> Callable[[dict[str, float]], float]:
     return lambda figures: scale * figures[above] / figures[below]
 
 
-def value(name: str, scale: float) -> Callable[[dict[str, float]], float]:
+def value(name: str, scale: float = 1) -> Callable[[dict[str, float]], float]:
     return lambda figures: scale * figures[name]
 
 
@@ -76,6 +86,7 @@ MKL = (
 )
 PATHS = {"with one copy of the weights": ("F.linear", "oneDNN"), "on any path": ("F.linear", "oneDNN", "MKL")}
 
+SPEED_OVER_OTHER = ratio("other", "dlmfast")
 SAME_PRODUCTS = (
     "Four fifths of the time is in oneDNN's fp32 products, and the upstream loop runs nearly the same ones: for mdlm "
     "every step needs the whole sequence, and for bd3lm it has a cache too. int8 shortens those products."
@@ -122,7 +133,7 @@ TARGETS = [
             cpu("decode", case),
             over_products(*paths),
             "<=",
-            1.25,
+            1.15 if case == "dual cache" and "MKL" not in paths else 1.25,
             limit=MKL if "MKL" in paths else "Most of the other time is attention.",
         )
         for which, paths in PATHS.items()
@@ -193,6 +204,63 @@ TARGETS = [
         ratio("last", "first"),
         "<=",
         1.02,
+    ),
+    Target(
+        "Token rows computed for 8 samples of a 400-token prompt, 8 tokens each",
+        cpu("prefix", "samples"),
+        value("rows"),
+        "<",
+        900,
+        "",
+    ),
+    Target(
+        "7 layers of Qwen3-0.6B: time to first text after a new 4,000-token prefix, over that after a known one",
+        cpu("prefix", "first text"),
+        ratio("new prefix", "known prefix"),
+        ">=",
+        20,
+    ),
+    Target(
+        "Peak memory with ten times a block-causal prompt",
+        cpu("memory", "block-causal prompt"),
+        ratio("long", "short"),
+        "<=",
+        10,
+    ),
+    *(
+        Target(f"{text}: speed over `{RELEASE}`", cpu("release", case, beside=RELEASE), SPEED_OVER_OTHER, ">=", goal)
+        for text, case, goal in (
+            ("A stream's longest gap while a 4,000-token prompt arrives", "longest gap", 5),
+            ("The host's part of a step at batch 64", "host time, batch 64, 0 drafts", 3),
+            ("The host's part of a step at batch 64, with 3 drafts", "host time, batch 64, 3 drafts", 3),
+            ("A whole step of a one-layer toy model at batch 128", "toy step, batch 128", 1.6),
+            ("A whole step of a one-layer toy model at batch 1", "toy step, batch 1", 1),
+            ("4 layers of LLaDA-8B, int8, prompt 1,000, plain dual cache", "dual cache", 1),
+        )
+    ),
+    *(
+        Target(f"SDAR-8B's shape, int8, served to four clients: {text}", cpu("served", case), measure, unit=unit)
+        for text, case, measure, unit in (
+            ("peak memory", "process", value("peak bytes", 1e-9), " GB"),
+            ("first text after a new system prompt", "new prompt", value("median seconds to first text"), " s"),
+            ("first text after a known system prompt", "known prompt", value("median seconds to first text"), " s"),
+            ("tokens a second after a known system prompt", "known prompt", value("tokens a second"), ""),
+        )
+    ),
+    *(
+        Target(
+            f"H100 {model}, bf16, batch {batch}, {tokens_a_step} tokens a pass: tokens a second",
+            gpu("throughput", "decode", model=model, weights="bf16", batch=batch, tokens_a_step=tokens_a_step),
+            value("tokens a second"),
+            ">=",
+            goal,
+            "",
+        )
+        for model, batch, tokens_a_step, goal in (
+            ("LLaDA2.0-mini", 1, 3, 700),
+            ("LLaDA2.0-mini", 16, 3, 2500),
+            ("SDAR-8B", 32, 2, 3000),
+        )
     ),
     # A copy moves each byte twice.
     Target(

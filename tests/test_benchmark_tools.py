@@ -1,6 +1,8 @@
 import copy
 import json
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,6 +35,67 @@ def test_a_gpu_run_fills_in_the_gpu_targets():
     page = dashboard.page({"gpu": run}, None)
     assert "real GPU is `abc1234`, on NVIDIA H100" in page and "| at most 6 ms | 8 ms | **missed**" in page
     assert "| at most 32 ms | not measured |" in page
+
+
+def test_a_case_measured_again_replaces_its_figure_and_keeps_its_own_processor(tmp_path):
+    import dashboard
+    import runs
+
+    from dlmfast.diagnostics.machine import processor_name
+
+    host_time = {"group": "engine", "device": "cpu", "case": "host time"}
+    memory = {"group": "memory", "device": "cpu", "case": "prompt", "bytes": {"short": 1, "long": 9}}
+    earlier = store.Store(tmp_path / "cpu.json")
+    earlier.content |= {"commit": "abc1234", "hardware": earlier.content["hardware"] | {"cpu": "Abacus"}}
+    earlier.add({**host_time, "seconds": {"step": 0.005}})
+    earlier.add(memory)
+    runs.Recorder(tmp_path / "cpu.json").add({**host_time, "seconds": {"step": 0.0002}})
+
+    stored = runs.stored_runs(tmp_path)
+    assert [run["hardware"]["cpu"] for run in stored.values()] == ["Abacus", processor_name()]
+    assert stored["cpu"]["records"] == [memory]
+    page = dashboard.page(stored, None)
+    assert "| 9x | met | Abacus, `abc1234` |" in page
+    assert "| 0.2 ms | met |" in page and "| 0.2 ms | met | Abacus" not in page and "step: 5 ms" not in page
+
+
+def test_overlapping_kernels_add_up_to_the_busy_time():
+    from timeline import seconds_by_kernel
+
+    add = "void at::native::(anonymous namespace)::add<4, float>(int, float*)"
+    # The second starts early and waits for the first, the third lies within the second, and the last follows a gap.
+    kernels = [(0, 40, "matmul_kernel"), (10, 50, add), (20, 45, "hidden"), (70, 100, "matmul_kernel")]
+    assert seconds_by_kernel(kernels[::-1]) == pytest.approx({"matmul_kernel": 70e-9, "at::native::add": 10e-9})
+
+
+def test_a_comparison_refuses_a_folder_without_dlmfast(tmp_path, capfd):
+    from new_process import in_new_process
+
+    with pytest.raises(subprocess.CalledProcessError):
+        in_new_process(json.dumps, 1, checkout=tmp_path)
+    assert f"not from {tmp_path}" in capfd.readouterr().err
+
+
+def test_chosen_stages_share_the_time_and_the_rest_are_named(monkeypatch, tmp_path, capsys):
+    import gpu_check
+
+    now, allowed = [0], {}
+
+    def run(command, log, site, seconds):
+        allowed[log.stem] = seconds
+        now[0] += min(seconds, 60)
+        return "ok" if seconds >= 60 else "out of time"
+
+    monkeypatch.setattr(gpu_check, "stages", lambda *_: [(name, 70, []) for name in ("build", *"abcd")])
+    monkeypatch.setattr(gpu_check, "run", run)
+    monkeypatch.setattr(gpu_check, "sees_a_gpu", lambda: True)
+    monkeypatch.setattr(gpu_check, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    assert gpu_check.main(["--out", str(tmp_path / "one"), "--only", "c"]) == 0
+    assert allowed == {"build": 510, "c": 520}
+    allowed.clear()
+    assert gpu_check.main(["--out", str(tmp_path / "short"), "--seconds", "150", "--skip", "b"]) == 1
+    assert allowed == {"build": 70, "a": 70, "c": 30}
+    assert capsys.readouterr().out.endswith("--only c d\n")
 
 
 def test_one_stage_failing_or_hanging_does_not_stop_the_rest(monkeypatch, tmp_path):
