@@ -4,7 +4,6 @@ The weights are random, so the schedule is fixed. The GPU check gives each model
 kernel spoils all that follow it, a profiler can slow its process for good, and a second profile can come back empty.
 """
 
-import itertools
 import time
 from types import SimpleNamespace
 
@@ -27,9 +26,6 @@ PROMPT, ANSWER = 256, 256
 # Few enough to stay inside a first block of 32, so that none is a pass over the whole sequence.
 PROFILED_STEPS = 8
 
-# A block-causal model would not compute a prompt that it has seen, so no seed is used twice.
-seeds = itertools.count()
-
 
 @pytest.fixture(scope="module", params=[(name, kind) for kind in ("bf16", "int8") for name in MODELS], ids="-".join)
 def case(request, device, tiny):
@@ -49,8 +45,9 @@ def case(request, device, tiny):
 
 
 def start(case, batch, prompt=None, **options):
-    engine = dlmfast.Engine(case.model, batch_size=batch, cache=case.cache)
-    prompts = [random_prompt(prompt or case.facts["prompt"], next(seeds)) for _ in range(batch)]
+    # An engine that kept its prefixes would spare the timed decode its prompts, and would not pass on its graphs.
+    engine = dlmfast.Engine(case.model, batch_size=batch, cache=case.cache, prefix_caching=False)
+    prompts = [random_prompt(prompt or case.facts["prompt"], seed) for seed in range(batch)]
     return engine, add_requests(engine, prompts, **case.options | options)
 
 
