@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from workloads import CPU, TINY_SDAR, add_requests, qwen3_06b_layers, random_prompt, step_times, tiled_model
+from workloads import CPU, SDAR_06B, TINY_SDAR, add_requests, random_prompt, step_times, tiled_model
 
 import dlmfast
 from dlmfast.bench.comparison import Comparison
@@ -26,7 +26,7 @@ def test_rows_for_samples_of_one_prompt(keep):
 def test_first_text_after_a_known_prefix(run_comparison, tiny):
     """From `add` to the answer's first settled token. Every request ends with a turn of its own."""
     prefix, turn = 64 if tiny else 4000, 32
-    model, seeds = tiled_model(TINY_SDAR if tiny else qwen3_06b_layers(7)), itertools.count(1)
+    model, seeds = tiled_model(TINY_SDAR if tiny else SDAR_06B), itertools.count(1)
     engine = dlmfast.Engine(model, batch_size=1)
 
     def first_text(seed):
@@ -36,6 +36,6 @@ def test_first_text_after_a_known_prefix(run_comparison, tiny):
         engine.abort(request)
 
     variants = {"known prefix": lambda: first_text(0), "new prefix": lambda: first_text(next(seeds))}
-    facts = {"case": "first text", "layers": model.arch.layers, "prefix": prefix, "turn": turn}
+    facts = {"case": "first text", "model": "Qwen3-0.6B", "prefix": prefix, "turn": turn}
     first_text(0)
-    run_comparison(Comparison("prefix", facts, variants, CPU, rounds=3, threads=2), warm_up=False)
+    run_comparison(Comparison("prefix", facts, variants, CPU, rounds=2, threads=2), warm_up=False)

@@ -7,11 +7,11 @@ import pytest
 import torch
 from new_process import IMPORTED_FROM, in_new_process
 from workloads import (
+    SDAR_06B,
     TINY_LLADA,
     TINY_SDAR,
     add_requests,
     llada_8b_layers,
-    qwen3_06b_layers,
     random_prompt,
     step_times,
     tiled_model,
@@ -97,7 +97,7 @@ def host_times(tiny):
 
 def longest_gap(tiny):
     """The longest that a running request waits for new settled tokens, until a long prompt has its own first."""
-    engine = new_engine(tiled_model(TINY_SDAR if tiny else qwen3_06b_layers(7)), 2)
+    engine = new_engine(tiled_model(TINY_SDAR if tiny else SDAR_06B), 2)
     options = {"gen_length": 1024, "policy": "topk:k=2"}
     [stream] = add_requests(engine, [random_prompt(32, seed=0)], **options)
     step_times(engine, until=stream.settled)
@@ -130,7 +130,7 @@ def test_toy_step(compare):
 
 
 def test_longest_gap(compare):
-    compare(longest_gap, rounds=2, threads=2, model="7 layers of Qwen3-0.6B", prompt=4000, tokens_a_step=2)
+    compare(longest_gap, rounds=1, threads=2, model="Qwen3-0.6B", prompt=4000, tokens_a_step=2)
 
 
 def test_long_prompt_decode(compare):

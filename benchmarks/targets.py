@@ -214,7 +214,7 @@ TARGETS = [
         "",
     ),
     Target(
-        "7 layers of Qwen3-0.6B: time to first text after a new 4,000-token prefix, over that after a known one",
+        "Qwen3-0.6B's shape: time to first text after a new 4,000-token prefix, over that after a known one",
         cpu("prefix", "first text"),
         ratio("new prefix", "known prefix"),
         ">=",
@@ -230,7 +230,7 @@ TARGETS = [
     *(
         Target(f"{text}: speed over `{RELEASE}`", cpu("release", case, beside=RELEASE), SPEED_OVER_OTHER, ">=", goal)
         for text, case, goal in (
-            ("A stream's longest gap while a 4,000-token prompt arrives", "longest gap", 5),
+            ("Qwen3-0.6B's shape, a stream's longest gap while a 4,000-token prompt arrives", "longest gap", 5),
             ("The host's part of a step at batch 64", "host time, batch 64, 0 drafts", 3),
             ("The host's part of a step at batch 64, with 3 drafts", "host time, batch 64, 3 drafts", 3),
             ("A whole step of a one-layer toy model at batch 128", "toy step, batch 128", 1.6),

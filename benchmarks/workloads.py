@@ -15,17 +15,14 @@ from dlmfast.models.transformer import Transformer
 
 CPU = torch.device("cpu")
 TINY_LLADA = llada_config(64, 2, 2, 96, 300)
+# Qwen3-0.6B's shape with SDAR's blocks, which count from the first token, so a turn of any length can share a prefix.
+SDAR_06B = qwen3_config("sdar", 1024, 28, 16, 8, 128, 3072, 151936) | {"tie_word_embeddings": True}
 TINY_SDAR = qwen3_config("sdar", 64, 2, 4, 2, 16, 96, 300)
 
 
 def llada_8b_layers(layers):
     """Some of LLaDA-8B's 32 layers, and the same share of its vocabulary."""
     return llada_config(4096, layers, 32, 12288, 126464 * layers // 32)
-
-
-def qwen3_06b_layers(layers):
-    """Some of Qwen3-0.6B's 28 layers, and the same share of its vocabulary, with SDAR's blocks of 4."""
-    return qwen3_config("sdar", 1024, layers, 16, 8, 128, 3072, 151936 * layers // 28) | {"tie_word_embeddings": True}
 
 
 class TiledWeights(RandomWeights):
