@@ -9,7 +9,7 @@ from torch.nn import functional
 from dlmfast import backends
 from dlmfast.backends.cudnn import without_cudnn_attention
 from dlmfast.bench.comparison import Comparison
-from dlmfast.engine.graphs import capture
+from dlmfast.engine.graphs import CaptureError, capture
 
 # On a GPU, torch._int_mm needs over 16 rows, and widths that are multiples of 8.
 ROWS = (32, 128, 512, 2048, 4096)
@@ -41,7 +41,10 @@ def replayed(function, device):
 
     @functools.cache
     def replay():
-        graphs.append(capture(function, None, torch.cuda.Stream()))
+        try:
+            graphs.append(capture(function, None, torch.cuda.Stream()))
+        except CaptureError as error:
+            raise RuntimeError(f"its CUDA graph {error}") from error
         return graphs[-1]
 
     def call():
