@@ -9,6 +9,10 @@
 namespace dlmfast {
 namespace {
 
+// A chunk's distances are counted in this unit, so that neither the one from the lowest float to the highest, nor a sum
+// of such, overflows. A power of two changes no rounding.
+constexpr float kUnit = 0x1p24f;
+
 // Sums over part of the vocabulary, with x = p's logit - p_max and y = q's logit - q_max.
 struct KlSums {
   double p_max = -FLT_MAX, q_max = -FLT_MAX;
@@ -36,8 +40,9 @@ struct KlSums {
   float divergence() const {
     if (p_mass == 0 || q_mass == 0) return NAN;
     if (special != 0) return static_cast<float>(special);
-    // Rounding can leave a divergence of nearly 0 just below it.
-    return static_cast<float>(std::max(log_ratio / p_mass + std::log(q_mass / p_mass), 0.0));
+    const double nats = log_ratio / p_mass + std::log(q_mass / p_mass);
+    // Rounding can leave a divergence of nearly 0 just below it, and one of nearly FLT_MAX just above.
+    return nats > FLT_MAX * (1 + 1e-5) ? INFINITY : static_cast<float>(std::clamp<double>(nats, 0, FLT_MAX));
   }
 };
 

@@ -11,14 +11,26 @@ import triton.language as tl
 from .common import FLOOR, LOWEST, NEG_INF, launching, load_tile, options_for, tile_for
 
 # Per tile: the maximum of each row; then, with x and y the logits of p and q less those maxima, the sums of exp(x),
-# exp(y) and exp(x) * (x - y); then 0, or the +inf or NaN that the result must be.
+# exp(y) and exp(x) * (x - y) / UNIT; then 0, or the +inf or NaN that the result must be.
 FIELDS = tl.constexpr(6)
+# A tile's distances are counted in this unit, so that neither the one from the lowest float to the highest, nor a sum
+# of such, overflows. A power of two changes no rounding.
+UNIT = tl.constexpr(2.0**24)
 
 
 @triton.jit
-def weight_at(distance: tl.tensor) -> tl.tensor:
-    """exp(distance), and exactly 0 below FLOOR, so that a token that is ruled out weighs nothing."""
-    return tl.where(distance >= FLOOR, tl.exp(distance), 0.0)
+def root_at(distance: tl.tensor) -> tl.tensor:
+    """The square root of the weight at a distance in UNITs, and exactly 0 for a token that is ruled out.
+
+    The weight itself may be too small for fp32, and yet count beside a gap of 1e38.
+    """
+    half = distance * (UNIT / 2)
+    return tl.where(half >= FLOOR, tl.exp(half), 0.0)
+
+
+@triton.jit
+def distance_to(values: tl.tensor, top: tl.tensor) -> tl.tensor:
+    return values * (1 / UNIT) - top * (1 / UNIT)
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -30,8 +42,8 @@ def kl_scan_kernel(
     q = load_tile(q_ptr + position * vocab, tile * TILE, vocab, TILE).to(tl.float32)
     # The maxima stay finite, so that a tile of nothing but -inf gives no NaN.
     p_max, q_max = tl.maximum(tl.max(p), LOWEST), tl.maximum(tl.max(q), LOWEST)
-    x, y = p - p_max, q - q_max
-    weight, gap = weight_at(x), x - y
+    x, y = distance_to(p, p_max), distance_to(q, q_max)
+    p_root, q_root, gap = root_at(x), root_at(y), x - y
     # The gap is +inf where q alone rules the token out, and -inf or NaN where p does.
     finite_gap = tl.where(tl.abs(gap) < -NEG_INF, gap, 0.0)
     both = x + y  # NaN only for a NaN or +inf logit, since no distance is positive
@@ -40,9 +52,9 @@ def kl_scan_kernel(
     out_ptr = partial_ptr + position * FIELDS * tiles + tile
     tl.store(out_ptr, p_max)
     tl.store(out_ptr + tiles, q_max)
-    tl.store(out_ptr + 2 * tiles, tl.sum(weight))
-    tl.store(out_ptr + 3 * tiles, tl.sum(weight_at(y)))
-    tl.store(out_ptr + 4 * tiles, tl.sum(weight * finite_gap))
+    tl.store(out_ptr + 2 * tiles, tl.sum(p_root * p_root))
+    tl.store(out_ptr + 3 * tiles, tl.sum(q_root * q_root))
+    tl.store(out_ptr + 4 * tiles, tl.sum(p_root * (p_root * finite_gap)))
     tl.store(out_ptr + 5 * tiles, tl.sum(special))
 
 
@@ -57,14 +69,13 @@ def kl_merge_kernel(out_ptr: tl.tensor, partial_ptr: tl.tensor, tiles: int, TILE
     log_ratio = tl.load(in_ptr + 4 * tiles, mask=real, other=0.0)
     special = tl.sum(tl.load(in_ptr + 5 * tiles, mask=real, other=0.0))
 
-    p_shift, q_shift = p_max - tl.max(p_max), q_max - tl.max(q_max)
-    p_scale = weight_at(p_shift)
-    p_total, q_total = tl.sum(p_scale * p_mass), tl.sum(weight_at(q_shift) * q_mass)
-    # Each tile's share of p comes first, so that a huge shift cannot overflow where it hardly counts.
-    share = p_scale / p_total
-    terms = tl.where(p_scale > 0, share * log_ratio + (share * p_mass) * (p_shift - q_shift), 0.0)
-    divergence = tl.sum(terms) + tl.log(q_total / p_total)
-    # Rounding can leave a divergence of nearly 0 just below it.
+    p_shift, q_shift = distance_to(p_max, tl.max(p_max)), distance_to(q_max, tl.max(q_max))
+    p_root, q_root = root_at(p_shift), root_at(q_shift)
+    p_total, q_total = tl.sum(p_root * p_root * p_mass), tl.sum(q_root * q_root * q_mass)
+    units = tl.sum(p_root * (p_root * (log_ratio + p_mass * (p_shift - q_shift)))) / p_total
+    divergence = units * UNIT + tl.log(q_total / p_total)
+    # Rounding can leave a divergence of nearly 0 just below it, and one of nearly the highest float just above.
+    divergence = tl.where(units > -LOWEST / UNIT * (1 + 1e-5), -NEG_INF, tl.minimum(divergence, -LOWEST))
     divergence = tl.where(special != 0, special, tl.where(divergence < 0, 0.0, divergence))
     bad = (special != special) | (p_total == 0) | (q_total == 0)
     tl.store(out_ptr + position, tl.where(bad, float("nan"), divergence))

@@ -39,6 +39,37 @@ def cases():
     for name, where, value in (("NaN", 9000, NAN), ("+inf", 3, INF), ("only -inf", slice(None), -INF)):
         yield pytest.param(changed(p, where, value), q, [NAN], id=f"{name} in p")
         yield pytest.param(p, changed(q, where, value), [NAN], id=f"{name} in q")
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        yield from extreme_cases(dtype)
+
+
+def extreme_cases(dtype):
+    """Masks of the lowest finite value, whose distances and sums overflow fp32 unless the kernel scales them."""
+    low, high = torch.finfo(dtype).min, torch.finfo(dtype).max
+
+    def row(rest, *parts):
+        logits = torch.full((1, 9001), rest, dtype=dtype)
+        for where, value in parts:
+            logits[0, where] = value
+        return logits
+
+    one, two, many = row(low, (0, 0)), row(low, ([0, 8500], 0)), row(low, (slice(0, 9000, 2), 0))
+    peak, faint = row(low, (0, high)), math.exp(-90)
+    for name, p, q, expected in (
+        ("the allowed set grows", one, two, math.log(2)),
+        ("the allowed set grows in every tile", one, many, math.log(4500)),
+        ("the allowed set shrinks", two, one, -low / 2 - math.log(2)),
+        ("the allowed set shrinks in every tile", row(0), many, -low / 9001 * 4501 + math.log(4500 / 9001)),
+        ("the allowed sets are disjoint", row(0.3, (0, low)), one, -low - math.log(9000)),
+        ("p masks everything", row(low), row(0), 0),
+        ("q masks a faint token", row(low, (0, 0), (1, -90)), one, -low * faint),
+        ("q masks a faint tile", row(low, (0, 0), (8500, -90)), one, -low * faint),
+        ("both span the whole range", peak, row(low, ([0, 1, 8500], high)), math.log(3)),
+        ("q spans the whole range", one, peak, 0),
+        ("the peaks differ", peak, row(low, (8500, high)), 2 * high if dtype == torch.float16 else INF),
+        ("q rules out what p only masks", peak, row(low, (0, 0), (1, -INF)), INF),
+    ):
+        yield pytest.param(p, q, [expected], id=f"{name}-{dtype}")
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, *(f"cpu:{simd}" for simd in _native.simd_targets()[1:])])
