@@ -22,11 +22,14 @@ lint: .venv/.dev
 	$(BIN)/mypy dlmfast scripts
 	$(BIN)/lint-imports --no-cache
 
+test-cpp: TEST_CXX = $(CXX) -std=c++17 -O1 -g -Wall -Wextra -Werror -fopenmp $(SANITIZE) -Icsrc
 test-cpp:
 	mkdir -p build
-	$(CXX) -std=c++17 -O1 -g -Wall -Wextra -Werror -fopenmp $(SANITIZE) -Icsrc tests/cpp/test_kernels.cpp \
-	    $(filter-out csrc/module.cpp,$(filter %.cpp,$(CSRC))) -o build/test_kernels
+	$(TEST_CXX) tests/cpp/test_kernels.cpp \
+	    $(filter-out csrc/module.cpp csrc/attention.cpp,$(filter %.cpp,$(CSRC))) -o build/test_kernels
 	build/test_kernels
+	$(TEST_CXX) tests/cpp/test_attention.cpp csrc/attention.cpp csrc/simd.cpp -o build/test_attention
+	build/test_attention
 
 # The official LLaDA and Dream classes need transformers 4, so the oldest release that we support is tested too.
 # Plugins are off, because the newer hub library registers one that the older lacks.

@@ -28,21 +28,6 @@ struct Panel {
   int length;
 };
 
-constexpr int zip_low(int lane) { return lane / 2 + lane % 2 * kLanes; }
-constexpr int zip_high(int lane) { return zip_low(lane) + kLanes / 2; }
-
-TARGET inline void transpose(Bits (&square)[kLanes]) {
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Bits zipped[kLanes];
-    for (int i = 0; i < kLanes / 2; i++) {
-      zipped[2 * i] = shuffle<zip_low>(square[i], square[i + kLanes / 2]);
-      zipped[2 * i + 1] = shuffle<zip_high>(square[i], square[i + kLanes / 2]);
-    }
-    for (int i = 0; i < kLanes; i++) square[i] = zipped[i];
-  }
-}
-
 // The vector of words that starts at `word`, in a row of `bytes`. Past the row's end they are 0.
 template <class Product>
 TARGET inline Bits words_at(const char* row, int64_t word, int64_t bytes) {

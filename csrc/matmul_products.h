@@ -17,8 +17,6 @@ constexpr uint32_t kVnniOffset = 0x80808080;
 
 namespace baseline {
 #if defined(__aarch64__)
-constexpr int kRegisters = 32;
-
 struct Widening {
   static constexpr int kValues = 4;
   static constexpr uint32_t kOffset = 0;
@@ -47,8 +45,6 @@ struct DotProduct : Widening {
 using DotProduct = Widening;
 #endif
 #else
-constexpr int kRegisters = 16;
-
 struct Widening {
   static constexpr int kValues = 2;
   static constexpr uint32_t kOffset = 0;
@@ -74,8 +70,6 @@ using DotProduct = Widening;
 #if defined(__x86_64__)
 // Without VNNI the values are widened to 16 bits, because the instruction that multiplies bytes saturates.
 namespace avx2 {
-constexpr int kRegisters = 16;
-
 struct Widening {
   static constexpr int kValues = 2;
   static constexpr uint32_t kOffset = 0;
@@ -103,8 +97,6 @@ using DotProduct = Widening;
 }  // namespace avx2
 
 namespace avx512 {
-constexpr int kRegisters = 32;
-
 struct Widening {
   static constexpr int kValues = 2;
   static constexpr uint32_t kOffset = 0;

@@ -1,5 +1,6 @@
 // dlmfast._native. Each area binds its own functions, in <area>_binding.h.
 // They are headers so that pybind11, which takes most of the build's time, is compiled once.
+#include "attention_binding.h"
 #include "binding.h"
 #include "constraint_binding.h"
 #include "kl_binding.h"
@@ -11,6 +12,7 @@ namespace dlmfast {
 
 PYBIND11_MODULE(_native, module) {
   module.def("simd_targets", &simd_targets);
+  bind_attention(module);
   bind_constraint(module);
   bind_kl(module);
   bind_layer(module);

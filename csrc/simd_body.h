@@ -34,6 +34,21 @@ TARGET inline Vector shuffle(Vector a, Vector b) {
   return shuffle<lane_of>(a, b, std::make_integer_sequence<int, kLanes>{});
 }
 
+constexpr int zip_low(int lane) { return lane / 2 + lane % 2 * kLanes; }
+constexpr int zip_high(int lane) { return zip_low(lane) + kLanes / 2; }
+
+TARGET inline void transpose(Bits (&square)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Bits zipped[kLanes];
+    for (int i = 0; i < kLanes / 2; i++) {
+      zipped[2 * i] = shuffle<zip_low>(square[i], square[i + kLanes / 2]);
+      zipped[2 * i + 1] = shuffle<zip_high>(square[i], square[i + kLanes / 2]);
+    }
+    for (int i = 0; i < kLanes; i++) square[i] = zipped[i];
+  }
+}
+
 // Keeps the compiler from fusing a product with the addition after it, which would round once where torch rounds twice.
 TARGET inline Floats unfused(Floats product) {
   asm("" : "+m"(product));

@@ -34,6 +34,11 @@ constexpr float kLog2e = 1.44269504f;
 namespace baseline {
 #define TARGET
 VECTOR_TYPES(4)
+#if defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 // In every target `larger` returns b when either is NaN.
 #if defined(__x86_64__)
 inline Floats larger(Floats a, Floats b) { return _mm_max_ps(a, b); }
@@ -65,6 +70,7 @@ inline Halves to_fp16(Floats v) {
 namespace avx2 {
 #define TARGET TARGET_AVX2
 VECTOR_TYPES(8)
+constexpr int kRegisters = 16;
 TARGET inline Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 TARGET inline Floats from_bf16(Halves h) { return (Floats)((Bits)_mm256_cvtepu16_epi32((__m128i)h) << 16); }
 TARGET inline Floats from_fp16(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
@@ -76,6 +82,7 @@ TARGET inline Halves to_fp16(Floats v) { return (Halves)_mm256_cvtps_ph(v, _MM_F
 namespace avx512 {
 #define TARGET TARGET_AVX512
 VECTOR_TYPES(16)
+constexpr int kRegisters = 32;
 // The zero-masking forms compile to the same instructions, without GCC 12's false "uninitialized" warning.
 TARGET inline Floats larger(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 TARGET inline Floats from_bf16(Halves h) {

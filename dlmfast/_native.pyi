@@ -43,6 +43,17 @@ def rope(
     target: str,
     threads: int,
 ) -> None: ...
+def attention(
+    queries: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    spans: np.ndarray,
+    slot_table: np.ndarray,
+    key_counts: np.ndarray,
+    out: np.ndarray,
+    target: str,
+    threads: int,
+) -> None: ...
 def matmul(
     x: np.ndarray,
     x_scales: np.ndarray | None,

@@ -9,11 +9,23 @@ import torch
 
 from .. import _native
 from . import onednn
-from .attention_reference import Attention
 from .cpu import as_numpy, simd_target
 from .int8_reference import ROTATION, Quantized
 
 __all__ = ["Attention", "add_norm", "int8_linear", "linear", "quantize", "rope", "swiglu"]
+
+
+class Attention:
+    def __init__(
+        self, spans: torch.Tensor, slot_table: torch.Tensor, key_counts: torch.Tensor, max_queries: int
+    ) -> None:
+        self.plan = spans.numpy(), slot_table.numpy(), key_counts.numpy()
+
+    def __call__(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        tokens, heads, head_dim = queries.shape
+        out = queries.new_empty((tokens, heads * head_dim))
+        _call(_native.attention, queries.contiguous(), keys, values, *self.plan, out)
+        return out
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
