@@ -93,6 +93,21 @@ def _group(rows: list[Row]) -> Group:
     return Group(first, rule, list(widths), bounds, arrays)
 
 
+# A position of the sub-block, and the token, confidence and log-odds that it gets.
+Commit = tuple[int, int, float, float]
+
+
+class ScoreRows:
+    """The scores of a group's rows. Most steps never look at them, so a row's are cut out on demand."""
+
+    def __init__(self, token: np.ndarray, values: np.ndarray, widths: list[int]) -> None:
+        self._token, self._values, self._widths = token, values, widths
+
+    def __getitem__(self, index: int) -> BlockScores:
+        width = self._widths[index]
+        return BlockScores(self._token[index, :width], self._values[:, index, :width])
+
+
 class GroupScores:
     """A group's share of a pass, on the host. Positions count from the start of a row's sub-block."""
 
@@ -101,15 +116,14 @@ class GroupScores:
     ) -> None:
         self._group, self._logits = group, logits
         self.all_sound = token.min() != BAD_LOGITS
-        self.scores = list(map(BlockScores, token, values.swapaxes(0, 1)))
-        if min(group.widths) < token.shape[1]:
-            rows = zip(self.scores, group.widths, strict=True)
-            self.scores = [BlockScores(each.token[:width], each.values[:, :width]) for each, width in rows]
-        self.picks: list[list[int]] | None = None  # each row's positions to commit, if the kernels applied the policy
+        self.scores = ScoreRows(token, values, group.widths)
+        self.commits: list[list[Commit]] | None = None  # each row's, if the kernels have applied the policy
         if group.rule is not None:
-            self.picks = [[] for _ in group.widths]
-            for cell in picked.ravel().nonzero()[0].tolist():
-                self.picks[cell // token.shape[1]].append(cell % token.shape[1])
+            self.commits = [[] for _ in group.widths]
+            cells = line, column = picked.nonzero()
+            commits = zip(column.tolist(), token[cells].tolist(), *values[::3, line, column].tolist(), strict=True)
+            for row, commit in zip(line.tolist(), commits, strict=True):
+                self.commits[row].append(commit)
 
     def logits(self, index: int) -> torch.Tensor:
         """On the device, and valid until the next pass."""

@@ -36,12 +36,11 @@ def can_draft(sequence: Sequence) -> bool:
 
 def draft(sequence: Sequence, count: int) -> list[Draft]:
     """Up to `count` later states of the sub-block, the likeliest first, of a sequence that `can_draft`."""
-    assert sequence.latest is not None
-    _, scores, choice = sequence.latest
+    _, scores, choice = sequence.last_step()
     log_odds, masks = scores.values[3].tolist(), len(sequence.masked)
     # A position that has just been masked again has no scores.
     scored = [each for each in sequence.masked if each not in choice.remask] if len(choice.remask) else sequence.masked
-    ranked, per_step = _candidates(sequence, sorted(scored, key=log_odds.__getitem__, reverse=True))
+    ranked, per_step = _candidates(sequence, scores, sorted(scored, key=log_odds.__getitem__, reverse=True))
     ranked = ranked[: (count + 1) * per_step + BRANCHES]
     keys, least = [], 1e4  # an infinite log-odds would give a NaN weight
     for rank, position in enumerate(ranked):
@@ -63,7 +62,7 @@ def draft(sequence: Sequence, count: int) -> list[Draft]:
     ]
 
 
-def _candidates(sequence: Sequence, ranked: list[int]) -> tuple[list[int], int]:
+def _candidates(sequence: Sequence, scores: BlockScores, ranked: list[int]) -> tuple[list[int], int]:
     """The masks in the order in which they may be committed, and how many a step may commit."""
     policy = sequence.policy
     if policy.may_remask or policy.needs:
@@ -71,9 +70,7 @@ def _candidates(sequence: Sequence, ranked: list[int]) -> tuple[list[int], int]:
         # If the last two steps were of one size, the next may be too.
         sizes = [np.count_nonzero(sequence.order == sequence.commits - back) for back in (1, 2)]
         return ranked, max(int(sizes[0]), 1) if sequence.commits > 1 and sizes[0] == sizes[1] else 1
-    assert sequence.latest is not None
-    scores, rule = sequence.latest[1], policy.device_rule
-    if rule is not None:
+    if (rule := policy.device_rule) is not None:
         if rule.name in ("threshold", "margin"):
             return ranked, 1  # the last step has taken all that pass
         count = rule.limit if rule.name == "topk" else len(rules.apply(rule, scores, np.array(ranked)))

@@ -76,7 +76,7 @@ class Request:
         tokens, order, confidence = self._arrays()
         phase, zones = None, []
         if sequence.latest is not None:
-            start, latest, choice = sequence.latest
+            start, latest, choice = sequence.last_step()
             start -= self._shown.start
             waiting = np.flatnonzero(tokens[start : start + len(latest.token)] == sequence.mask_id)
             confidence[start + waiting] = latest.confidence[waiting].clip(min=0)  # -inf if just remasked

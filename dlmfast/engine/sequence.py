@@ -13,14 +13,14 @@ from ..backends.policy_state import PolicyState
 from ..models.forward_batch import Segment
 from ..policies.base import NO_POSITIONS, Choice
 from ..scoring.scores import BAD_LOGITS, BAD_LOGITS_CAUSE, BlockScores
-from .batch import GroupScores
+from .batch import GroupScores, ScoreRows
 from .blocks import BlockGrid
 from .kv_pool import SlotTable
 from .sampler import Sampler
 from .work import Work
 
 NO_DRAWS = np.empty(0)
-PLAIN_STEP = Choice(NO_POSITIONS)  # stands for a choice that the policy was not asked for
+PLAIN_STEP = Choice(NO_POSITIONS)  # stands for a choice that the kernels have made
 
 
 class BadLogits(ValueError):
@@ -56,7 +56,8 @@ class Sequence:
         self.commits = self.forwards = self.commits_before_pass = self.cached_tokens = 0
         self.work = Work()
         self.tables: list[SlotTable] = []  # one for each of `copies`, while it runs with a cache
-        self.latest: tuple[int, BlockScores, Choice] | None = None  # the last step, and where its sub-block starts
+        # The last step: where its sub-block starts, its choice, and a list and an index that give its scores.
+        self.latest: tuple[int, Choice, ScoreRows | list[BlockScores], int] | None = None
         self.cached_block: int | None = None  # the start of the block that the last forward pass ran on
         self.uniform: np.ndarray | None = None
         self.masked: list[int] = []  # the sub-block's masks, counted from its start
@@ -89,36 +90,47 @@ class Sequence:
 
     def advance(self, group: GroupScores, index: int) -> None:
         """Takes one step on the scores of the current state, which are those of the group's row `index`."""
-        scores, block = group.scores[index], self.block
+        rows: ScoreRows | list[BlockScores] = group.scores
         if not group.all_sound:
-            self._check(scores)
-        if self.constrain is not None:
-            scores = self._constrained(self.constrain, scores, group.logits(index), group.source(index))
-            self._check(scores)
-        if block.leading:
-            picks, choice = self.masked.copy(), PLAIN_STEP
-        elif group.picks is not None:
-            picks, choice = group.picks[index], PLAIN_STEP
+            self._check(rows[index])
+        if group.commits is not None and not self.block.leading:
+            commits, choice = group.commits[index], PLAIN_STEP
         else:
-            choice = self.ask(self.policy_state, scores, group.logits(index) if self.logits_blocks else None)
-            picks = choice.picks.tolist()
+            scores, choice = self._choose(group, index)
+            token, value, rows, index = scores.token.item, scores.values.item, [scores], 0
+            commits = [(pick, token(pick), value(0, pick), value(3, pick)) for pick in choice.picks.tolist()]
 
         # One number at a time: a step commits a few, and a single indexing by an array would cost as much.
-        first, token, values, masked = block.sub_start, scores.token, scores.values, self.masked
-        for pick in picks:
+        first, masked = self.block.sub_start, self.masked
+        for pick, chosen, confidence, log_odds in commits:
             at = first + pick
-            self.tokens[at], self.order[at] = token[pick], self.commits
-            self.confidence[at], self.log_odds[at] = values[0, pick], values[3, pick]
+            self.tokens[at], self.order[at] = chosen, self.commits
+            self.confidence[at], self.log_odds[at] = confidence, log_odds
             masked.remove(pick)
-        self.unmasked += len(picks)
+        self.unmasked += len(commits)
         if choice.remask.size:
             at = first + choice.remask
             self.tokens[at], self.order[at], self.confidence[at], self.log_odds[at] = self.mask_id, -1, 0, 0
             masked[:], self.unmasked = sorted(masked + choice.remask.tolist()), self.unmasked - len(at)
-        self.latest, self.uniform = (first, scores, choice), None
+        self.latest, self.uniform = (first, choice, rows, index), None
         self.steps += choice.steps
         self.commits += 1
         self._move_on()
+
+    def last_step(self) -> tuple[int, BlockScores, Choice]:
+        """Where its sub-block starts, its scores and its choice."""
+        assert self.latest is not None
+        first, choice, rows, index = self.latest
+        return first, rows[index], choice
+
+    def _choose(self, group: GroupScores, index: int) -> tuple[BlockScores, Choice]:
+        scores = group.scores[index]
+        if self.constrain is not None:
+            scores = self._constrained(self.constrain, scores, group.logits(index), group.source(index))
+            self._check(scores)
+        if self.block.leading:
+            return scores, Choice(np.array(self.masked))
+        return scores, self.ask(self.policy_state, scores, group.logits(index) if self.logits_blocks else None)
 
     def ask(self, state: PolicyState, scores: BlockScores, logits: torch.Tensor | None = None) -> Choice:
         """The policy's choice. Its `state` moves on."""
