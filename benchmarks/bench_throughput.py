@@ -65,6 +65,18 @@ def test_tokens_a_second(keep, case):
         keep({"group": "throughput", "case": "decode", **case.facts, "batch": batch, "values": values})
 
 
+def test_suffix_window_and_refresh_every(keep, case, tiny):
+    if case.cache != "dual":
+        pytest.skip("block-causal models ignore both options")
+    batch, prompt, options = 2 if tiny else 16, 40 if tiny else 1000, {"suffix_window": 96, "refresh_every": 4}
+    seconds = {
+        "both options": sum(warm_decode(case, batch, prompt=prompt, **options)),
+        "plain": sum(warm_decode(case, batch, prompt=prompt)),
+    }
+    facts = {**case.facts, "prompt": prompt, "batch": batch, **options}
+    keep({"group": "opening", "case": "decode", **facts, "seconds": seconds})
+
+
 def test_profile(keep, case, device, tiny):
     """The profiler slows the host but hardly the device, so the step is timed without it, and the kernels with it."""
     if case.facts["weights"] != "bf16":

@@ -93,6 +93,7 @@ GAINS = {
 FEATURES = {
     "throughput": "Tokens a second through `Engine`, with the passes over the prompts",
     "prefix": "Shared prefixes of a block-causal model",
+    "opening": "`suffix_window` and `refresh_every`, with the dual cache",
     "release": "Beside another commit",
     "served": "A full-size checkpoint through `dlmfast serve`",
     "engine step": "A step of `Engine` with the dual cache",

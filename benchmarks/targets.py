@@ -86,6 +86,7 @@ MKL = (
 )
 PATHS = {"with one copy of the weights": ("F.linear", "oneDNN"), "on any path": ("F.linear", "oneDNN", "MKL")}
 
+BOTH_OPTIONS = "speed with `suffix_window=96` and `refresh_every=4`, over the plain dual cache"
 SPEED_OVER_OTHER = ratio("other", "dlmfast")
 SAME_PRODUCTS = (
     "Four fifths of the time is in oneDNN's fp32 products, and the upstream loop runs nearly the same ones: for mdlm "
@@ -238,6 +239,20 @@ TARGETS = [
             ("4 layers of LLaDA-8B, int8, prompt 1,000, plain dual cache", "dual cache", 1),
         )
     ),
+    Target(
+        f"4 layers of LLaDA-8B, int8, prompt 1,000: {BOTH_OPTIONS}",
+        cpu("opening", "decode"),
+        ratio("plain", "both options"),
+        ">=",
+        1.9,
+    ),
+    Target(
+        "4 layers of LLaDA-8B, int8, `suffix_window=96`: time of the first block at `gen_length=4000`, over 256",
+        cpu("opening", "first block"),
+        ratio("answer 4000", "answer 256"),
+        "<=",
+        1.1,
+    ),
     *(
         Target(f"SDAR-8B's shape, int8, served to four clients: {text}", cpu("served", case), measure, unit=unit)
         for text, case, measure, unit in (
@@ -261,6 +276,13 @@ TARGETS = [
             ("LLaDA2.0-mini", 16, 3, 2500),
             ("SDAR-8B", 32, 2, 3000),
         )
+    ),
+    Target(
+        f"H100 LLaDA-8B, bf16, batch 16, prompt 1,000: {BOTH_OPTIONS}",
+        gpu("opening", "decode", model="LLaDA-8B", weights="bf16"),
+        ratio("plain", "both options"),
+        ">=",
+        1.8,
     ),
     # A copy moves each byte twice.
     Target(

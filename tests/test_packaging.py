@@ -91,7 +91,7 @@ def test_the_gpu_command_rehearsed_and_its_dashboard(checkout, quick_compiler, t
     assert done.returncode == 0, [log.read_text()[-2000:] for log in out.glob("*.log")]
     assert list(json.loads((out / "summary.json").read_text())["stages"].values()) == ["ok"] * 12
     groups = {record["group"] for record in json.loads((out / "results.json").read_text())["records"]}
-    headlines = {"throughput", "profile", "product", "attention"}
+    headlines = {"throughput", "opening", "profile", "product", "attention"}
     assert groups == headlines | {"engine step", "steps", "decode", "score", "decision", "threads", "memory"}
 
     subprocess.run([sys.executable, scripts / "dashboard.py", "--results", out, "--docs", out], check=True)
