@@ -52,12 +52,17 @@ void attention_arrays(const py::array& queries, const py::array& keys, const py:
   require(slot_table.ndim() == 1 && slot_table.size() <= kMaxLength, "slot_table must be [entries], at most 2^30");
 
   // Copies, so that what was checked is what is used.
-  const std::vector<int32_t> slots(slot_table.data(), slot_table.data() + slot_table.size());
   const std::vector<int64_t> counts(key_counts.data(), key_counts.data() + job.tokens);
+  job.spans = checked_spans(spans, counts, slot_table.size());
+  // A fixed buffer holds anything after the entries that are read.
+  int64_t entries = 0;
+  for (const Span& span : job.spans)
+    for (int64_t token = span.first_query; token < span.first_query + span.queries; token++)
+      entries = std::max(entries, span.first_entry + counts[token]);
+  const std::vector<int32_t> slots(slot_table.data(), slot_table.data() + entries);
   int32_t lowest = 0, highest = -1;
   for (int32_t slot : slots) lowest = std::min(lowest, slot), highest = std::max(highest, slot);
   require(lowest >= 0 && highest < keys.shape(1), "a slot lies outside the cache");
-  job.spans = checked_spans(spans, counts, slots.size());
   job.slot_table = slots.data(), job.key_counts = counts.data();
   job.queries = queries.data(), job.out = out.mutable_data();
   py::gil_scoped_release unlocked;
