@@ -138,6 +138,18 @@ class DecodeParams(_Checked):
     seed: int | None = _option(None, _integers(0, None), "makes sampling repeatable", remote=True)
     banned_ids: tuple[int, ...] = _option((), _IDS, "tokens that are never committed", remote=True)
     constraint: Any = _option(None, _OBJECT, "a Constraint that the answer must match")
+    suffix_window: int | None = _option(
+        None,
+        _integers(0),
+        "the masks after the block that the model sees, besides the last position; an approximation (default: all)",
+        remote=True,
+    )
+    refresh_every: int = _option(
+        1,
+        _integers(1),
+        "with a prefix or dual cache, only every so many blocks open with a whole pass; an approximation",
+        remote=True,
+    )
 
 
 @dataclass(frozen=True)

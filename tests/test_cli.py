@@ -6,7 +6,7 @@ import sys
 from unittest.mock import Mock
 
 import pytest
-from support import CHECKPOINTS, loaded
+from support import CHECKPOINTS, DATA, loaded
 
 import dlmfast
 from dlmfast import bundled
@@ -98,7 +98,12 @@ def test_chat_remembers_its_turns_until_clear(run):
     flags = ["--model", DREAM, "--device", "cpu", "--system", "Be brief.", "--gen-length", 8, "--banned-ids", "500,502"]
     status, out, err = run("chat", *flags, stdin=b"one\r\n\r\ntwo\n/clear\none\n/exit\nnever read")
     assert (status, out) == (0, "".join(f"{text.printable(answers[i])}\n\n" for i in (0, 1, 0)))
-    assert err.count("cut off") == 3
+    assert err.count("cut off") == 3 and err.count("with no cache") == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--model", DREAM, "--cache", "dual"], ["--model", DATA / "families/sdar-tiny"]])
+def test_chat_advises_a_cache_only_where_one_would_help(run, flags):
+    assert run("chat", "--device", "cpu", *flags) == (0, "", "")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

@@ -224,7 +224,7 @@ def test_an_id_outside_a_bare_callables_vocabulary_fails_alone(bad):
 def test_signatures_name_every_option():
     decode, infill = (inspect.signature(function).parameters for function in (dlmfast.decode, dlmfast.infill))
     assert [decode[name].default for name in ("banned_ids", "batch_size", "graphs", "lookahead")] == [(), None, None, 0]
-    assert decode.keys() - infill.keys() == {"prompt", "gen_length", "constraint"}
+    assert decode.keys() - infill.keys() == {"prompt", "gen_length", "constraint", "suffix_window"}
 
 
 def test_every_field_of_scores_is_a_tensor():

@@ -146,6 +146,14 @@ def test_64_concurrent_requests_each_equal_chat_alone(tiny, llm):
     assert tiny.metric("forward_passes_total") - before < sum(o.forwards for outputs in alone for o in outputs) / 2
 
 
+def test_a_request_may_set_a_suffix_window(tiny, llm):
+    options = {"block_length": 4, "eos_id": [], "suffix_window": 0}
+    (windowed,), (whole,) = (llm.chat(HELLO, gen_length=24, **options | own) for own in ({}, {"suffix_window": None}))
+    assert chat(tiny, max_tokens=24, extra_body=options).choices[0].message.content == windowed.text != whole.text
+    status, response = tiny.call(CHAT, {"messages": HELLO, "refresh_every": 2})
+    assert status == 400 and "refresh_every=2 needs cache" in response["error"]["message"]
+
+
 def test_harmless_fields_are_accepted(tiny):
     fields = {"user": "ann", "store": True, "metadata": {"a": "b"}, "tools": [], "tool_choice": "none", "stop": []}
     fields |= {"frequency_penalty": 0.0, "logit_bias": {}, "top_logprobs": 0, "temperature": None, "top_k": -1}

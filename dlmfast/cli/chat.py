@@ -80,6 +80,7 @@ class _Conversation:
             raise ValueError(f"{arguments.model} has no chat template; use `dlmfast generate`, or an instruct model")
         self.engine, self.encoder = TextEngine(Engine(model, **config), tokenizer), PromptEncoder(tokenizer)
         self.engine.check(self.keywords)
+        text_options.say_if_uncached(arguments, self.engine.engine)
         self.pieces = Pieces.of(tokenizer, self.engine.engine.info, DecodeParams(**self.keywords))
 
     def clear(self) -> None:

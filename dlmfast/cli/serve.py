@@ -65,8 +65,9 @@ def run(arguments: argparse.Namespace) -> int:
         listener.listen()
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         # One line, because scripts wait for the first and read the address from it.
-        name, sizes = printable(server.service.name), describe_sizes(server.service.worker.engine.engine)
-        print(f"serving {name} at {url}/v1 (Ctrl-C stops it); {sizes}", file=sys.stderr, flush=True)
+        name, engine = printable(server.service.name), server.service.worker.engine.engine
+        print(f"serving {name} at {url}/v1 (Ctrl-C stops it); {describe_sizes(engine)}", file=sys.stderr, flush=True)
+        text_options.say_if_uncached(arguments, engine)
         server.run([listener])
     return 0
 

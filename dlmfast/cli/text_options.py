@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import argparse
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..options import DecodeParams
 from . import options
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +28,18 @@ def request_options(arguments: argparse.Namespace) -> dict[str, Any]:
     keywords = {name: value for name, value in options.given(arguments, DecodeParams).items() if name != "policy"}
     # `given` omits a flag at its default, but an explicit length must win over the one that suits the bundled model.
     return keywords if arguments.gen_length is None else {"gen_length": arguments.gen_length} | keywords
+
+
+def say_if_uncached(arguments: argparse.Namespace, engine: Engine) -> None:
+    """The bundled model's answers are one short block, and a masked LM cannot have a cache, so they get no advice."""
+    info = engine.info
+    if arguments.model is not None and info.family and not info.decoding.block_causal and engine.kv_pool is None:
+        print(
+            "dlmfast: note: with no cache, every pass computes the whole prompt and answer; the approximation "
+            '--cache dual --block-length 32 --suffix-window 96 is much faster (see "Going fast" in the manual)',
+            file=sys.stderr,
+            flush=True,
+        )
 
 
 def warn_cut_off(gen_length: int, cut: int = 1, answers: int = 1) -> None:

@@ -69,7 +69,7 @@ def decode(
     return _decode(model, read_prompts("prompt", prompt, attention_mask), False, on_step, options)
 
 
-@_lists_options("gen_length", "constraint")
+@_lists_options("gen_length", "constraint", "suffix_window")
 def infill(
     model: Any,
     tokens: Any,
@@ -80,8 +80,8 @@ def infill(
 ) -> Result:
     """Fills the masks inside `tokens`. The result has their shape; unequal lists are padded on the right.
 
-    It takes `decode`'s options but `gen_length` and `constraint`. The span from a row's first mask to its last is one
-    block, unless `block_length` is given or the model is block-causal. Infilling never stops early.
+    It takes `decode`'s options but `gen_length`, `constraint` and `suffix_window`. The span from a row's first mask to
+    its last is one block, unless `block_length` is given or the model is block-causal. Infilling never stops early.
     """
     return _decode(model, read_prompts("tokens", tokens, attention_mask), True, on_step, options)
 

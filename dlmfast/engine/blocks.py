@@ -23,6 +23,9 @@ class Block(NamedTuple):
     leading: bool
     # For a block-causal model: how many of the first positions a step needs only the keys of, in whole blocks.
     context: int
+    # The masks that a suffix window leaves out. The last visible mask stands for the sequence's last position, which
+    # is this much further on.
+    gap: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class BlockGrid:
     stop: int
     block_length: int
     sub_block_length: int
+    suffix_window: int | None = None
+    refresh_every: int = 1
 
     @functools.cached_property
     def attention(self) -> Grid:
@@ -53,4 +58,9 @@ class BlockGrid:
         sub_start = position - (position - start) % self.sub_block_length
         sub_stop = min(sub_start + self.sub_block_length, stop)
         sub_start = max(sub_start, self.start, start + has_leader)
-        return Block(start, stop, sub_start, sub_stop, visible, leading=False, context=start)
+        gap = 0 if self.suffix_window is None else max(visible - 1 - (stop + self.suffix_window), 0)
+        return Block(start, stop, sub_start, sub_stop, visible - gap, leading=False, context=start, gap=gap)
+
+    def refreshes(self, block: Block) -> bool:
+        """Whether the block's first pass starts at the sequence's first position, under a prefix or dual cache."""
+        return (block.start - self.start) // self.block_length % self.refresh_every == 0

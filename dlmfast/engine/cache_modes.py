@@ -4,6 +4,8 @@ none    Every pass computes all that the block can see.
 prefix  A block's first pass computes everything. Its later passes take all that precedes the block as it was then.
 dual    A prefix cache that also takes all that follows the block as it was in the block's first pass.
 exact   For block-causal models. A block's first pass also computes the finished block before it, for the last time.
+
+`suffix_window` ends "everything" soon after the block, and `refresh_every` starts most first passes one block back.
 """
 
 from __future__ import annotations
@@ -24,11 +26,15 @@ def resolve_mode(mode: str | None, decoding: Decoding) -> str:
 
 def span(mode: str, sequence: Sequence) -> tuple[int, int]:
     """Under any mode but "exact": the first position that the next pass computes, and the one after its last."""
-    block = sequence.block
-    if mode == "none" or sequence.cached_block != block.start:
+    block, previous, shift = sequence.block, sequence.cached_block, sequence.grid.decoding.shift
+    if mode == "none" or previous is None:
         return 0, block.visible
+    if previous != block.start:
+        # The previous block's later passes rewrite the position before it, unless a draft has stood in for them.
+        # Computing it again leaves only keys that first passes stored, so lookahead changes no token.
+        return 0 if sequence.grid.refreshes(block) else max(previous - shift, 0), block.visible
     # With shifted logits, the position before the block predicts the block's first token, while that is masked.
-    start = max(block.start - (0 if sequence.policy.commits_first_position else sequence.grid.decoding.shift), 0)
+    start = max(block.start - (0 if sequence.policy.commits_first_position else shift), 0)
     return start, block.visible if mode == "prefix" else block.stop
 
 
@@ -46,10 +52,11 @@ def step_segments(mode: str, sequence: Sequence, starts: list[int], stop: int) -
     if blocks := sequence.logits_blocks:
         sees_more = mode in ("none", "prefix") and not grid.decoding.block_causal
         more = (blocks - 1) * grid.sub_block_length if sees_more else 0
-        wanted = range(min(block.sub_stop + more, grid.stop) - block.sub_start)
-    segments, first = [], block.sub_start - grid.decoding.shift
+        present = block.visible - 1 if block.gap else grid.stop
+        wanted = range(min(block.sub_stop + more, present) - block.sub_start)
+    segments, first, gap = [], block.sub_start - grid.decoding.shift, block.gap if stop == block.visible else 0
     for copy, start in enumerate(starts):
         slots = sequence.tables[copy].slots[: block.visible] if sequence.tables else None
         tokens = sequence.part(copy, start, stop)
-        segments.append(Segment(tokens, start, block.visible, wanted, slots, *grid.attention, first - start))
+        segments.append(Segment(tokens, start, block.visible, wanted, slots, *grid.attention, first - start, gap))
     return segments

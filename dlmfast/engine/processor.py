@@ -25,8 +25,9 @@ from .sequence import Sequence
 
 
 class Processor:
-    def __init__(self, info: ModelInfo, backend: Backend, pool: KVPool | None) -> None:
-        self.info, self.backend, self.pool = info, backend, pool
+    def __init__(self, info: ModelInfo, backend: Backend, pool: KVPool | None, wrapped: bool) -> None:
+        """A `wrapped` model runs its own forward pass, on whole sequences."""
+        self.info, self.backend, self.pool, self.wrapped = info, backend, pool, wrapped
         self.banned = Banned()
         self.rule: Any = None
         self.count = self.longest = 0
@@ -47,6 +48,7 @@ class Processor:
             token_id("banned_ids", params.banned_ids[-1], self.info.vocab)
             if len({mask_id, *params.banned_ids}) == self.info.vocab:
                 raise ValueError("banned_ids leaves no token that may be committed")
+        self._check_approximations(params, infill)
         given = self._ids("tokens" if infill else "prompt", ids)
         grid = self._infill_grid(given, params, mask_id) if infill else self._answer_grid(len(given), params)
         self._check_length(grid.length)
@@ -85,6 +87,17 @@ class Processor:
             steps=first_step,
         )
 
+    def _check_approximations(self, params: DecodeParams, infill: bool) -> None:
+        if self.info.decoding.block_causal:
+            return  # its passes never hold what these two leave out
+        if params.suffix_window is not None and infill:
+            raise ValueError("infilling takes no suffix_window, which would hide the given text after a block")
+        if params.suffix_window is not None and self.wrapped:
+            remedy = "; use a model from dlmfast.load or dlmfast.convert" if self.info.family else ""
+            raise ValueError(f"suffix_window cannot apply to a model that runs its own forward pass{remedy}")
+        if params.refresh_every > 1 and self.pool is None:
+            raise ValueError(f"refresh_every={params.refresh_every} needs cache='prefix' or cache='dual'")
+
     def _ids(self, name: str, ids: Any) -> np.ndarray:
         rows = read_prompts(name, ids).rows()
         if len(rows) != 1:
@@ -117,7 +130,8 @@ class Processor:
         # A family's sub-blocks belong to its default block: a caller who sets the block gets just that.
         default = self.info.decoding.sub_block_length if params.block_length is None else None
         sub_block_length = min(params.sub_block_length or default or block_length, block_length)
-        return BlockGrid(self.info.decoding, length, start, stop, block_length, sub_block_length)
+        opening = (None, 1) if self.info.decoding.block_causal else (params.suffix_window, params.refresh_every)
+        return BlockGrid(self.info.decoding, length, start, stop, block_length, sub_block_length, *opening)
 
     def _check_length(self, length: int) -> None:
         if length > MAX_LENGTH:

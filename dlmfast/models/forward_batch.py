@@ -32,6 +32,7 @@ class Segment(NamedTuple):
     block_length: int = 0
     origin: int = 0
     logit_shift: int = 0  # is added to each of `logit_offsets`. An offset below 0 reads the first token
+    gap: int = 0  # the positions that RoPE skips before the last token. Its slot follows its neighbour's all the same
 
 
 class ForwardBatch(NamedTuple):
@@ -61,7 +62,7 @@ def forward_batch(
 def pack(segments: Sequence[Segment], sizes: tuple[int, int, int] | None = None) -> list[np.ndarray]:
     """The arrays of a `ForwardBatch`. `sizes` pads them to a fixed (T, M, S); padding gives meaningless logits."""
     # Few numpy calls, each on all segments at once: at small batches their number is a step's time on the host.
-    ids, starts, keys, offsets, tables, blocks, origins, shifts = zip(*segments, strict=True)
+    ids, starts, keys, offsets, tables, blocks, origins, shifts, gaps = zip(*segments, strict=True)
     cached, lengths, wanted = tables[0] is not None, list(map(len, ids)), list(map(len, offsets))
     *first_token, tokens = itertools.accumulate(lengths, initial=0)
     *first_logit, logits = itertools.accumulate(wanted, initial=0)
@@ -83,6 +84,8 @@ def pack(segments: Sequence[Segment], sizes: tuple[int, int, int] | None = None)
         slot_mapping = slot_table[table_start + positions].astype(np.int64)
     else:
         slot_table, slot_mapping = np.arange(tokens, dtype=np.int32), np.arange(sizes[0] if sizes else tokens)
+    if any(gaps):
+        positions[table[0] + table[1] - 1] += gaps
     spans = table[:6].reshape(2, 3, -1).transpose(0, 2, 1).copy()
     arrays = [np.concatenate(ids, dtype=np.int64), positions, slot_mapping, key_counts, logits_indices, spans]
     if sizes is not None:

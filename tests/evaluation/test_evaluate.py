@@ -210,7 +210,9 @@ def test_flops_are_those_that_torch_counts(folder, cache, words, monkeypatch):
     pair = dlmfast.load(folder, "cpu")
     monkeypatch.setattr(traces.Tracer, "_warm_up", lambda *_: None)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        summary = evaluate("qa", pair, data=words, limit=1, gen_length=12, block_length=6, cache=cache)
+        # torch cannot count what our own kernels compute.
+        options = {"cache": cache, "backend": "torch", "suffix_window": 2, "refresh_every": 2 if cache else 1}
+        summary = evaluate("qa", pair, data=words, limit=1, gen_length=12, block_length=6, **options)
     assert summary["tflops"] * 1e12 == pytest.approx(counter.get_total_flops())
     assert summary["model"]["parameters"] == sum(tensor.numel() for tensor in pair[0].parameters())
 

@@ -125,3 +125,26 @@ def test_a_lack_of_memory_is_one_line_and_a_smaller_batch_resumes(failure, capsy
 def test_every_argument_is_checked(name):
     with pytest.raises(ValueError):
         evaluate(**{"task": "sudoku", "limit": 1, name: object()})
+
+
+def test_the_going_fast_sweep_counts_fewer_flops_under_each_approximation(words, tmp_path, capsys):
+    config = Path(__file__).parents[2] / "configs" / "going-fast.toml"
+    settings = [f"--set={each}" for each in (f"data={words}", "shots=0", "gen_length=192", "policy=topk:k=16")]
+    cli(
+        capsys,
+        "sweep",
+        config,
+        "--model",
+        LLADA,
+        "--limit",
+        1,
+        *settings,
+        "--set=stop_at_eos=false",
+        "--out",
+        tmp_path / "o",
+    )
+    summaries = [json.loads(path.read_text()) for path in (tmp_path / "o").rglob("summary.json")]
+    keys = "cache", "suffix_window", "refresh_every"
+    flops = {tuple(each["config"][key] for key in keys): each["tflops"] for each in summaries}
+    order = [(None, None, 1), (None, 96, 1), ("dual", 96, 1), ("dual", 96, 2), ("dual", 96, 4)]
+    assert len(flops) == 8 and [flops[key] for key in order] == sorted({flops[key] for key in order}, reverse=True)
