@@ -10,11 +10,13 @@ import pytest
 import torch
 
 import dlmfast
-from dlmfast import backends, bundled
+from dlmfast import bundled
 from dlmfast.bench.comparison import Comparison
 from dlmfast.evaluation.tasks.sudoku import grids, solves
-from dlmfast.scoring.buffers import SamplerInput
-from dlmfast.scoring.scores import BlockScores
+from dlmfast.ops import backends
+from dlmfast.ops.buffers import SamplerInput
+from dlmfast.sampling.sampler import Sampler
+from dlmfast.sampling.scores import BlockScores
 from dlmfast.utils.text import encode
 
 pytest.importorskip("outlines_core")
@@ -79,11 +81,12 @@ def test_step(run_comparison, device, tokens, built, dtype):
     token, values, _ = backend.decide(SamplerInput(logits[None], mask)).read()
     step = (backend, np.full(GEN_LENGTH, mask), 0, BlockScores(token[0], values[:, 0]), logits, np.arange(BLOCK))
     rows, uniform = torch.arange(BLOCK, device=device), np.random.default_rng(0).random(BLOCK)
+    greedy, sampler = Sampler(), Sampler(0.7)
     variants = {
-        "dlmfast": lambda: bound.apply(*step),
+        "dlmfast": lambda: bound.apply(*step, greedy),
         "score": lambda: dlmfast.score(logits, mask_id=mask),
         "read by class": lambda: backend.score_classes(logits, rows, bound.classes, 1.0),
-        "sampled": lambda: bound.apply(*step, temperature=0.7, uniform=uniform),
+        "sampled": lambda: bound.apply(*step, sampler, uniform),
     }
     facts = {
         "case": case,

@@ -10,11 +10,11 @@ import torch
 from baseline import PlainModel, plain_decode
 
 import dlmfast
-from dlmfast.backends import layer_reference
 from dlmfast.bench.comparison import Comparison
 from dlmfast.bench.kernels import compare_decision
-from dlmfast.models.linear import Linear
+from dlmfast.models.formats.float import FloatLinear
 from dlmfast.models.synthetic import DREAM_7B, LLADA_8B, RandomWeights, dream_config, llada_config, random_model
+from dlmfast.ops.interface import Backend
 
 TOKENS_A_STEP = 4
 
@@ -67,7 +67,7 @@ def as_callable(case, function):
 
 def products_alone(case, decode):
     """The matrix products that `decode` makes, and nothing else, on each fp32 path that torch offers."""
-    calls, layers = [], [module for module in case.model.modules() if isinstance(module, Linear)]
+    calls, layers = [], [module for module in case.model.modules() if isinstance(module, FloatLinear)]
     hooks = [
         layer.register_forward_pre_hook(lambda m, x: calls.append((m, x[0].shape[:-1].numel()))) for layer in layers
     ]
@@ -78,7 +78,7 @@ def products_alone(case, decode):
     inputs = {(layer, rows): torch.randn(rows, plain[layer].shape[1]) for layer, rows in set(calls)}
     paths = {"F.linear": lambda layer, rows: torch.nn.functional.linear(inputs[layer, rows], plain[layer])}
     if any(layer.weight.is_mkldnn for layer in layers):
-        paths["oneDNN, packed"] = lambda layer, rows: layer(inputs[layer, rows], layer_reference)
+        paths["oneDNN, packed"] = lambda layer, rows: layer(inputs[layer, rows], Backend())
     if torch.backends.mkl.is_available():
         packed = {(layer, rows): torch.ops.mkl._mkl_reorder_linear_weight(plain[layer], rows) for layer, rows in inputs}
         paths["MKL, packed for each row count"] = lambda layer, rows: torch.ops.mkl._mkl_linear(

@@ -12,10 +12,10 @@ import torch
 from torch.nn import functional
 
 import dlmfast
-from dlmfast.backends import experts_reference
 from dlmfast.bench.comparison import Comparison
 from dlmfast.models.synthetic import LLADA2_MINI, QWEN3_06B, RandomWeights
 from dlmfast.models.transformer import Transformer
+from dlmfast.ops.interface import Backend
 
 CPU = torch.device("cpu")
 PROMPT, BLOCK = 128, 32
@@ -106,7 +106,7 @@ class PlainModel:
         if experts is None:
             return out
         counts = mixture.expert_groups, mixture.groups_per_token, mixture.experts_per_token
-        chosen, weights = experts_reference.route(x @ experts.router.T, experts.router_bias, *counts, mixture.scale)
+        chosen, weights = Backend().route(x @ experts.router.T, experts.router_bias, *counts, mixture.scale)
         # Upstream also groups the tokens, and runs each chosen expert once.
         order = chosen.flatten().argsort()
         groups = x[order // chosen.shape[1]].split(chosen.flatten().bincount().tolist())

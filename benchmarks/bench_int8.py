@@ -23,12 +23,12 @@ from workloads import CPU, TINY_LLADA, llada_8b_layers, tiled_model, write_rando
 
 import dlmfast
 from dlmfast import _native
-from dlmfast.backends import layer_cpu
 from dlmfast.bench.comparison import Comparison
 from dlmfast.models.families import FAMILIES
+from dlmfast.models.formats.float import FloatLinear
 from dlmfast.models.forward_batch import Segment, forward_batch, pack
-from dlmfast.models.linear import Linear
 from dlmfast.models.synthetic import LLADA_8B, llada_config
+from dlmfast.ops.cpu import CpuBackend
 
 pytestmark = pytest.mark.usefixtures("on_a_cpu")
 
@@ -81,7 +81,7 @@ def test_product_beside_onednn(run_comparison, tiny, tokens):
     scales, zeros = torch.ones(outputs), torch.zeros(outputs, dtype=torch.int64)
     packed = functools.cache(lambda: torch.ops.onednn.qlinear_prepack(weight, None))
     variants = {
-        "dlmfast": lambda: layer_cpu.int8_linear((x, torch.ones(tokens)), (weight, scales), None, torch.float32),
+        "dlmfast": lambda: CpuBackend().int8_linear((x, torch.ones(tokens)), (weight, scales), None, torch.float32),
         "oneDNN, packed": lambda: torch.ops.onednn.qlinear_pointwise(
             x.view(torch.uint8), 1.0, 0, packed(), scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
         ),
@@ -94,7 +94,7 @@ def test_bf16_product_of_many_tokens(run_comparison, tiny):
     tokens, width = (8, 64) if tiny else (512, 4096)
     x, weight = torch.randn(tokens + width, width).split([tokens, width])
     variants = {
-        name: functools.partial(Linear(weight.to(dtype)), x.to(dtype), layer_cpu)
+        name: functools.partial(FloatLinear.of(weight, None, dtype), x.to(dtype), CpuBackend())
         for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32))
     }
     run_comparison(Comparison("int8", {"case": "bf16 product", "rows": tokens}, variants, CPU))
@@ -125,15 +125,15 @@ def as_q8_0(x):
 def causal_log_probabilities(model, ids):
     """SmolLM2 was trained to attend to earlier tokens only."""
     batch = forward_batch(pack([Segment(np.array(ids), 0, len(ids), range(len(ids)), block_length=1)]), model.device)
-    return model.logits(batch, "cpu").float().log_softmax(1)
+    return model.logits(batch, CpuBackend()).float().log_softmax(1)
 
 
 def divergences(folder, text):
     model, tokenizer = dlmfast.load(folder, "cpu", "float32")
     ids = tokenizer(text)["input_ids"][:768]
     exact = causal_log_probabilities(model, ids)
-    model.head = Linear(model.embedding.weight)
-    for layer in (module for module in model.modules() if isinstance(module, Linear)):
+    model.head = FloatLinear.of(model.embedding.weight, None, model.dtype)
+    for layer in (module for module in model.modules() if isinstance(module, FloatLinear)):
         layer.write_rows(0, as_q8_0(layer.state_dict()["weight"]))
         layer.register_forward_pre_hook(lambda _, inputs: (as_q8_0(inputs[0]), *inputs[1:]))
     models = {

@@ -5,7 +5,7 @@ import torch
 
 from dlmfast.bench.comparison import Comparison
 from dlmfast.bench.kernels import compare_decision, compare_score
-from dlmfast.policies import BUILT_IN
+from dlmfast.sampling.policies import BUILT_IN
 
 LLADA_VOCAB = 126464
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from dlmfast import backends
-from dlmfast.backends.cudnn import without_cudnn_attention
 from dlmfast.bench.comparison import Comparison
 from dlmfast.engine.graphs import CaptureError, capture
+from dlmfast.ops import backends
+from dlmfast.utils.cudnn import without_cudnn_attention
 
 # On a GPU, torch._int_mm needs over 16 rows, and widths that are multiples of 8.
 ROWS = (32, 128, 512, 2048, 4096)
@@ -30,7 +30,7 @@ def rows(request, device, tiny):
 
 @pytest.fixture
 def ops(device):
-    return backends.layer_ops("triton" if device.type == "cuda" else "cpu", device, torch.bfloat16)
+    return backends.resolve("triton" if device.type == "cuda" else "cpu", device)
 
 
 def replayed(function, device):
@@ -96,7 +96,7 @@ def test_attention(run_comparison, ops, device, tiny, case, group, rows):
     spans = torch.tensor([[index * length, length, index * keys] for index in range(sequences)], device=device)
     slot_table = torch.arange(sequences * keys, dtype=torch.int32, device=device)
     key_counts = torch.arange(1, rows + 1, device=device) if causal else torch.full((rows,), keys, device=device)
-    ours = functools.partial(ops.Attention(spans, slot_table, key_counts, length), queries, *cache)
+    ours = functools.partial(ops.attention(spans, slot_table, key_counts, length), queries, *cache)
 
     q = queries.unflatten(0, (sequences, length)).transpose(1, 2).contiguous()
     k, v = cache.unflatten(2, (sequences, keys)).transpose(1, 2).contiguous()

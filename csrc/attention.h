@@ -1,4 +1,4 @@
-// Attention over a slot table, with grouped heads. dlmfast/backends/attention_reference.py is its reference.
+// Attention over a slot table, with grouped heads. dlmfast/ops/attention.py is its reference.
 // It computes in fp32 whatever the dtype. On one target, a query's result depends only on it and on the keys and values
 // that it sees, in their order: not on the other queries, the slots or the number of threads. As with a mask, though, a
 // value that is not finite can spoil those queries of its span that do not see it.

@@ -1,5 +1,5 @@
 // Constrained decoding: one read of the logits by class of token, and sums over the paths through an automaton.
-// dlmfast/backends/token_classes.py and paths_reference.py define the results.
+// dlmfast/ops/token_classes.py and paths.py define the results.
 #pragma once
 
 #include <cstdint>

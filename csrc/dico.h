@@ -1,4 +1,4 @@
-// DiCo (arXiv 2602.23792) as a state machine for one row. dlmfast/policies/dico.py is the readable reference.
+// DiCo (arXiv 2602.23792) as a state machine for one row. dlmfast/sampling/policies/dico.py is the readable reference.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The operations between a transformer layer's products. dlmfast/backends/layer_reference.py is their reference.
+// The operations between a transformer layer's products. dlmfast/ops/interface.py is their reference.
 // They compute in fp32, and round to the dtype wherever the reference does.
 #pragma once
 
@@ -13,7 +13,7 @@ namespace dlmfast {
 constexpr int kRotation = 64;
 
 // Where a result [tokens, width] goes. With `scales` [tokens] it is rounded to `dtype` and then quantised, as in
-// dlmfast/backends/int8_reference.py, and `data` is int8 [tokens, width rounded up to kRotation].
+// dlmfast/ops/int8.py, and `data` is int8 [tokens, width rounded up to kRotation].
 struct Rows {
   int64_t tokens, width;
   void* data;

@@ -12,7 +12,7 @@ namespace dlmfast {
 constexpr int64_t kMaxInt8Depth = 1 << 17;
 
 // out = x * weight^T + bias. With scales, x and weight are int8, `depth` is a multiple of 64, and the arithmetic is
-// that of dlmfast/backends/int8_reference.py. Without, they are in `dtype`, fp16 or bf16, and the arithmetic is fp32.
+// that of dlmfast/ops/int8.py. Without, they are in `dtype`, fp16 or bf16, and the arithmetic is fp32.
 struct MatmulJob {
   int64_t tokens, outputs, depth;
   const void* x;                          // [tokens, depth]

@@ -9,7 +9,7 @@
 
 namespace dlmfast {
 
-// What stands in place of a token. Mirrored in dlmfast/scoring/scores.py.
+// What stands in place of a token. Mirrored in dlmfast/ops/buffers.py.
 constexpr int64_t kNotMasked = -1;
 constexpr int64_t kBadLogits = -2;
 

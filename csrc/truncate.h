@@ -1,4 +1,4 @@
-// Top-p and top-k without a sort. `truncate` in dlmfast/backends/reference.py is the reference.
+// Top-p and top-k without a sort. `truncate` in dlmfast/ops/interface.py is the reference.
 #pragma once
 
 #include <cstdint>

@@ -10,14 +10,14 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from . import compat, evaluation
     from .automata.constraint import Constraint
-    from .backends.ops import score, unmask
     from .compat.llada import generate
     from .engine.api import decode, infill
     from .engine.engine import Engine
     from .engine.result import Result, Step
     from .loading.api import convert, load
-    from .policies.base import Decision, Policy, RowState
-    from .scoring.scores import Scores
+    from .sampling.api import score, unmask
+    from .sampling.policies.base import Decision, Policy, RowState
+    from .sampling.scores import Scores
     from .text.llm import LLM
     from .transducer.lm import TransducedLM
 
@@ -46,13 +46,13 @@ __all__ = [
 # Imported on first use, so that `dlmfast --help` does not wait for torch.
 _HOMES = {
     "Constraint": "automata.constraint",
-    "Decision": "policies.base",
+    "Decision": "sampling.policies.base",
     "Engine": "engine.engine",
     "LLM": "text.llm",
-    "Policy": "policies.base",
+    "Policy": "sampling.policies.base",
     "Result": "engine.result",
-    "RowState": "policies.base",
-    "Scores": "scoring.scores",
+    "RowState": "sampling.policies.base",
+    "Scores": "sampling.scores",
     "Step": "engine.result",
     "TransducedLM": "transducer.lm",
     "convert": "loading.api",
@@ -60,8 +60,8 @@ _HOMES = {
     "generate": "compat.llada",
     "infill": "engine.api",
     "load": "loading.api",
-    "score": "backends.ops",
-    "unmask": "backends.ops",
+    "score": "sampling.api",
+    "unmask": "sampling.api",
 }
 
 

@@ -1,4 +1,4 @@
-"""Attention over a `ForwardBatch`. dlmfast/backends/attention_reference.py is its reference.
+"""Attention over a `ForwardBatch`. dlmfast/ops/attention.py is its reference.
 
 Lengths and cache slots are read from device memory, so one compiled kernel and one CUDA graph serve all of them.
 A cached step has too few queries to fill a GPU, so a short segment's keys are split across programs, and a second

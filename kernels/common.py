@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..scoring.buffers import SamplerInput
+from ..ops.buffers import SamplerInput
 
 NEG_INF = tl.constexpr(float("-inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # the lowest finite fp32

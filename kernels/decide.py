@@ -4,14 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ..policies import rules
-from ..scoring import scores
-from ..scoring.buffers import SamplerInput, SamplerOutput
+from ..ops import buffers, rules
+from ..ops.buffers import SamplerInput, SamplerOutput
 from .common import NEG_INF, NO_INDEX, UNSPECIALISED, below, input_arguments, launching, options_for, source_of
 from .scan import FIELDS
 
-NOT_MASKED = tl.constexpr(scores.NOT_MASKED)
-BAD_LOGITS = tl.constexpr(scores.BAD_LOGITS)
+NOT_MASKED = tl.constexpr(buffers.NOT_MASKED)
+BAD_LOGITS = tl.constexpr(buffers.BAD_LOGITS)
 FACTOR_SLACK = tl.constexpr(rules.FACTOR_SLACK)
 
 
@@ -205,6 +204,7 @@ def decide(
     """Fills `output` from what `scan` returned for the input."""
     rows, block = inputs.shape
     splits = partial.shape[2]
+    name, limit, sure = (rule.name, rule.limit, rule.sure) if rule else (None, 0.0, 0.0)
     # A rule needs the whole block in one program; scores alone can be spread over many.
     width = max(32, triton.next_power_of_2(block)) if rule else 32
     with launching(partial.device):
@@ -217,9 +217,9 @@ def decide(
             **input_arguments(inputs),
             splits=splits,
             plane=rows * block,
-            limit=rule.limit if rule else 0.0,
-            sure=rule.sure if rule else 0.0,
-            RULE=rule.name if rule else None,
+            limit=limit,
+            sure=sure,
+            RULE=name,
             BLOCK=width,
             SPLITS=triton.next_power_of_2(splits),
             RIVALS=min(32, max(1, 4096 // width)),

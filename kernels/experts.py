@@ -1,21 +1,18 @@
-"""A mixture of experts with no host read. dlmfast/backends/experts_reference.py is the reference.
+"""A mixture of experts with no host read. dlmfast/ops/interface.py is the reference.
 
 A *pair* is one of a token's choices, numbered token * PER_TOKEN + choice. Every launch has a shape that depends on
 the number of tokens alone, so a CUDA graph can hold it; a program whose expert has no pair ends at once.
 """
 
-from types import ModuleType
-
 import torch
 import triton
 import triton.language as tl
 
+from ..ops.int8 import Matrix, Quantized
 from .common import NEG_INF, NO_INDEX, launching
-from .layer import Quantized
+from .layer import swiglu
 from .matmul import multiply
 from .primitives import await_inputs, bound, dot, load, overlap_options, rounded, store
-
-Stack = tuple[torch.Tensor, torch.Tensor | None]
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -218,17 +215,16 @@ def mix(
     x: torch.Tensor | Quantized,
     chosen: torch.Tensor,
     weights: torch.Tensor,
-    gate_up: Stack,
-    down: Stack,
+    gate_up: Matrix,
+    down: Matrix,
     shared: torch.Tensor,
-    ops: ModuleType,
 ) -> torch.Tensor:
     """All must be contiguous."""
     (tokens, per_token), experts, width = chosen.shape, len(gate_up[0]), shared.shape[1]
     members, counts = chosen.new_empty((experts, tokens)), chosen.new_empty(experts)
     overlap, out = overlap_options(shared.device), torch.empty_like(shared)
 
-    def product(rows: torch.Tensor | Quantized, stack: Stack, pairs_per_row: int) -> torch.Tensor:
+    def product(rows: torch.Tensor | Quantized, stack: Matrix, pairs_per_row: int) -> torch.Tensor:
         outputs, depth = stack[0].shape[1:]
         # A cached step gives an expert one or two pairs, and is bound by reading weights. A prompt gives it many.
         pairs, depth_bytes = (16, 256) if chosen.numel() <= 16 * experts else (64, 128)
@@ -256,7 +252,7 @@ def mix(
     with launching(shared.device):
         group_kernel[(experts,)](members, counts, chosen, chosen.numel(), tokens, LANES=512, **overlap)
         hidden = product(x, gate_up, per_token)
-    gated = ops.swiglu(hidden, down[1] is not None)
+    gated = swiglu(hidden, down[1] is not None)
     with launching(shared.device):
         combine_kernel[tokens, triton.cdiv(width, 1024)](
             out, product(gated, down, 1), weights, shared, WIDTH=width, PER_TOKEN=per_token, LANES=1024, **overlap

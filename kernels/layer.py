@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU and int8 quantisation. dlmfast/backends/layer_reference.py is their reference.
+"""RMSNorm, SwiGLU and int8 quantisation. dlmfast/ops/interface.py is their reference.
 
 Each rounds to the model's dtype wherever the official models do, so that fusing does not move bf16 results.
 """
@@ -9,14 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
+from ..ops import int8 as reference
+from ..ops.int8 import Quantized
 from .common import NEG_INF, launching
 from .primitives import await_inputs, load, overlap_options, rounded, store
 
 # Elements a program handles; narrow models get several tokens in one program.
 TILE = 2048
-ROTATION = tl.constexpr(64)
-
-Quantized = tuple[torch.Tensor, torch.Tensor]
+ROTATION = tl.constexpr(reference.ROTATION)
 
 
 @triton.jit
@@ -109,7 +109,7 @@ def add_norm(
             num_warps=min(16, lanes * per_program // 512),
             **overlap_options(out.device),
         )
-    return (out, scales) if int8 else out
+    return out if scales is None else Quantized(out, scales)
 
 
 def quantize(x: torch.Tensor) -> Quantized:
@@ -181,9 +181,9 @@ def swiglu(packed: torch.Tensor, int8: bool = False) -> torch.Tensor | Quantized
         rotated, peaks = scales.new_empty(out.shape), scales.new_empty((tokens, grid[1]))
         swiglu_kernel[grid](rotated, peaks, packed.contiguous(), tokens, WIDTH=width, **shared)
         round_kernel[grid](out, scales, rotated, peaks, tokens, PIECES=triton.next_power_of_2(grid[1]), **shared)
-    return out, scales
+    return Quantized(out, scales)
 
 
 def _empty_quantized(like: torch.Tensor, width: int) -> Quantized:
     values = like.new_empty((len(like), width + -width % ROTATION.value), dtype=torch.int8)
-    return values, like.new_empty(len(like), dtype=torch.float32)
+    return Quantized(values, like.new_empty(len(like), dtype=torch.float32))

@@ -1,4 +1,4 @@
-"""The product with a layer's int8 weight. dlmfast/backends/int8_reference.py is its reference."""
+"""The product with a layer's int8 weight. dlmfast/ops/int8.py is its reference."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..ops.int8 import Quantized
 from .common import launching
-from .layer import Quantized
 from .primitives import await_inputs, bound, dot, load, overlap_options, store
 
 

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..scoring.buffers import SamplerInput
+from ..ops.buffers import SamplerInput
 from .common import (
     NEG_INF,
     NO_INDEX,

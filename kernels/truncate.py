@@ -1,4 +1,4 @@
-"""Top-p and top-k without a sort. `truncate` in dlmfast/backends/reference.py is the reference.
+"""Top-p and top-k without a sort. `truncate` in dlmfast/ops/interface.py is the reference.
 
 Both filters keep every logit above some value, so one program for each position finds that value by bisection. Each
 round moves a bound to a logit that really occurs, so it takes a handful of rounds, not one for each bit.

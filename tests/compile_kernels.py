@@ -16,12 +16,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from dlmfast.backends import layer_gpu as ops
-from dlmfast.backends.gpu import TritonBackend
-from dlmfast.backends.token_classes import TokenClasses
 from dlmfast.kernels import experts, primitives
-from dlmfast.policies import resolve
-from dlmfast.scoring.buffers import Banned, SamplerInput
+from dlmfast.ops.buffers import Banned, SamplerInput
+from dlmfast.ops.token_classes import TokenClasses
+from dlmfast.ops.triton import TritonBackend
+from dlmfast.sampling.policies import resolve
+
+ops = TritonBackend()
 
 
 class AbsentGpu:
@@ -44,7 +45,7 @@ def decisions():
         return SamplerInput(logits.as_strided(logits.shape, (0, 0, 1)), mask_id=1000, **fields)
 
     def decide(job, policy=None):
-        return lambda: TritonBackend().decide(job, policy and resolve(policy))
+        return lambda: ops.decide(job, policy and resolve(policy))
 
     def grid(rows, block, dtype=torch.int64):
         return torch.zeros(rows, block, dtype=dtype)
@@ -60,20 +61,20 @@ def decisions():
     drawn = dataclasses.replace(plain, scale=2.0, uniform=grid(1, 256, torch.float64), banned=Banned((7,)))
     yield "sampled", decide(drawn, "threshold")
     logits = torch.empty(32, 126464, dtype=torch.bfloat16)
-    yield "kl", lambda: TritonBackend().kl(logits, logits)
+    yield "kl", lambda: ops.kl(logits, logits)
 
 
 def constraints():
     def run(dtype, token_class):
         logits, classes = torch.empty(32, 151936, dtype=dtype), TokenClasses(token_class.int().numpy())
-        return lambda: TritonBackend().score_classes(logits, torch.arange(32), classes, 1.0)
+        return lambda: ops.score_classes(logits, torch.arange(32), classes, 1.0)
 
     yield "classes, one dominant", run(torch.bfloat16, torch.arange(151936).clamp(max=200))
     yield "classes, all small", run(torch.float32, torch.arange(100) // 10)
 
 
 def top_p():
-    yield "top-p", lambda: TritonBackend().truncate(torch.empty(1, 152064), torch.empty(1, 3).double())
+    yield "top-p", lambda: ops.truncate(torch.empty(1, 152064), torch.empty(1, 3).double())
 
 
 def layers():
@@ -86,7 +87,7 @@ def layers():
             cos, slots = torch.empty(32, 64, dtype=dtype if name == "dream" else None), torch.zeros(32).long()
             norms = x[:2, :128] if name == "dream" else None
             queries = ops.rope(x.new_empty(32, (heads + 2 * kv_heads) * 128), cos, cos, 128, cache, slots, norms)
-            ops.Attention(torch.zeros(1, 3).long(), slots.int(), slots, 32)(queries, *cache)
+            ops.attention(torch.zeros(1, 3).long(), slots.int(), slots, 32)(queries, *cache)
             ops.quantize(x)
             for int8 in (False, True):
                 ops.add_norm(x, x, x[0], 1e-5, int8)
@@ -116,7 +117,7 @@ def mixtures():
         chosen, weights = experts.route(
             experts.router_logits(x, torch.empty(256, 2048)), torch.empty(256), 8, 4, 8, 2.5
         )
-        experts.mix(ops.quantize(x) if int8 else x, chosen, weights, stack(1024, 2048), stack(2048, 512), x, ops)
+        experts.mix(ops.quantize(x) if int8 else x, chosen, weights, stack(1024, 2048), stack(2048, 512), x)
 
     for tokens, int8 in ((32, False), (1024, False), (32, True), (1024, True)):
         yield f"{'int8' if int8 else 'bf16'} experts {tokens}", functools.partial(run, tokens, int8)

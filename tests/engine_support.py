@@ -6,7 +6,7 @@ import torch
 from support import DATA, FAMILIES, tiny
 
 import dlmfast
-from dlmfast.policies import BUILT_IN
+from dlmfast.sampling.policies import BUILT_IN
 
 BLOCK_CAUSAL = ["sdar-tiny", "llada2-tiny", "a2d-qwen3-bd3lm-tiny", "fast-dllm-v2-tiny"]
 # Each model with each cache that it can have.

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import dlmfast
+from dlmfast.ops import backends
+from dlmfast.ops.buffers import filter_row
 
 DATA = Path(__file__).parent / "data"
 CHECKPOINTS = DATA / "checkpoints"
@@ -38,6 +40,16 @@ def tiny(name, backend="cpu"):
 
 def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def same_filters(logits, scale, top_p, top_k):
+    """`filters` that treat all rows of these logits alike."""
+    row = torch.tensor(filter_row(scale, top_p, top_k), dtype=torch.float64, device=logits.device)
+    return row.expand(len(logits), 3)
+
+
+def backend_of(name):
+    return backends.resolve(name, device_of(name))
 
 
 def random_prompts(*lengths, seed=0):

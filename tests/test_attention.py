@@ -8,9 +8,10 @@ import pytest
 import torch
 from support import BACKENDS, device_of, noise
 
-from dlmfast import _native, backends
-from dlmfast.backends import attention_reference, layer_cpu
+from dlmfast import _native
 from dlmfast.models.forward_batch import Segment, forward_batch, pack
+from dlmfast.ops import attention as attention_reference
+from dlmfast.ops import backends
 
 SLOTS = 400
 TARGETS = _native.simd_targets()
@@ -81,8 +82,8 @@ def test_attention_follows_its_definition(monkeypatch, backend, target, dtype, h
             scores = keys @ queries[len(expected)].double()[..., None] / math.sqrt(head_dim)
             expected.append((scores.softmax(1) * values).sum(1).flatten())
 
-    ops = backends.layer_ops(backend, device, dtype)
-    attention = ops.Attention(batch.spans[0], batch.slot_table, batch.key_counts, batch.max_queries[0])
+    ops = backends.resolve(backend, device).for_layers(device, dtype)
+    attention = ops.attention(batch.spans[0], batch.slot_table, batch.key_counts, batch.max_queries[0])
     actual = attention(queries.to(device), *cache.to(device))[:tokens].cpu().double()
     tolerance = max(1e-5, 2 * torch.finfo(dtype).eps)
     torch.testing.assert_close(actual, torch.stack(expected), rtol=tolerance, atol=tolerance)
@@ -97,7 +98,7 @@ def attend(queries, cache, *parts):
     starts = np.cumsum([0, *map(len, tables)])[:-1]
     spans = torch.from_numpy(np.stack([firsts, list(map(len, counts)), starts], 1))
     table = torch.from_numpy(np.concatenate(tables, dtype=np.int32))
-    return layer_cpu.Attention(spans, table, key_counts, len(queries))(queries, *cache)
+    return backends.host().attention(spans, table, key_counts, len(queries))(queries, *cache)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -181,4 +182,4 @@ def test_cpu_refuses_what_lies_out_of_range(change, message):
     given = {"spans": [[0, 2, 0]], "slot_table": [0, 1, 5], "key_counts": [3, 3], "keys": cache, "values": cache}
     spans, table, counts, keys, values = map(torch.as_tensor, (given | change).values())
     with pytest.raises(ValueError, match=message):
-        layer_cpu.Attention(spans, table.int(), counts, 2)(torch.zeros(2, 4, 8), keys, values)
+        backends.host().attention(spans, table.int(), counts, 2)(torch.zeros(2, 4, 8), keys, values)

@@ -6,15 +6,34 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from support import BACKENDS, backend_of, device_of
 
 import dlmfast
-from dlmfast import _native, backends
-from dlmfast.backends import gpu
+from dlmfast import _native
 from dlmfast.cli import main
+from dlmfast.ops import backends, cases
+from dlmfast.ops.interface import Backend
+from dlmfast.ops.triton import TritonBackend
+
+
+@pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.__name__)
+@pytest.mark.parametrize("dtype", cases.VOCABULARIES, ids=str)
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_each_case_agrees_with_the_reference(backend, dtype, case):
+    cases.check(backend_of(backend), device_of(backend), dtype, [case])
+
+
+def test_the_cases_call_every_triton_kernel():
+    spy = mock.Mock(wraps=Backend())
+    for case in cases.CASES:
+        list(case(spy, cases.CPU, torch.float16))
+    operations = {name for name in vars(TritonBackend) if callable(vars(Backend).get(name))}
+    assert {call[0] for call in spy.mock_calls} >= operations and len(operations) > 10
 
 
 @pytest.fixture
@@ -40,7 +59,7 @@ def break_decide(monkeypatch, kind, fault):
 @pytest.mark.kernels
 @pytest.mark.parametrize(("fault", "cause"), [("raises", "ptxas fell over"), ("differs", "where the reference has")])
 def test_auto_warns_once_and_uses_the_reference_if_a_kernel_fails(monkeypatch, fresh_choice, fault, cause):
-    break_decide(monkeypatch, gpu.TritonBackend, fault)
+    break_decide(monkeypatch, TritonBackend, fault)
     if not torch.cuda.is_available():
         checked = backends._checked
         monkeypatch.setattr(backends, "_checked", lambda backend, _: checked(backend, torch.device("cpu")))
@@ -54,7 +73,7 @@ def test_auto_warns_once_and_uses_the_reference_if_a_kernel_fails(monkeypatch, f
 def test_doctor_passes_here(capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
-    assert "ok      triton on" in output and f"score and select, {_native.simd_targets()[-1]}" in output
+    assert "ok      triton on" in output and f"kernels, torch.float16, {_native.simd_targets()[-1]}" in output
     assert "absent" not in output and torch.__version__ in output
 
 
@@ -63,7 +82,7 @@ def test_doctor_fails_on_a_mismatch_and_goes_on(monkeypatch, capsys):
     break_decide(monkeypatch, type(backends.host()), "differs")
     assert main(["doctor"]) == 1
     output = capsys.readouterr().out
-    assert "FAILED  cpu on cpu: score and select" in output and "triton on" in output
+    assert "FAILED  cpu on cpu: kernels" in output and "triton on" in output
 
 
 def test_a_named_back_end_that_cannot_run_is_an_error(monkeypatch):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import FAMILIES, Scripted, noise, random_prompts, tiny
 
 import dlmfast
-from dlmfast.policies import BUILT_IN
+from dlmfast.sampling.policies import BUILT_IN
 
 
 @settings(max_examples=50)

@@ -10,13 +10,15 @@ import pytest
 import torch
 from support import BACKENDS, HOST_BACKENDS, device_of, interpreted, noise
 
-from dlmfast import _native, backends
+from dlmfast import _native
 from dlmfast.automata.automaton import from_bytes
 from dlmfast.automata.bound import BoundConstraint
-from dlmfast.backends.cpu import CpuBackend
-from dlmfast.backends.token_classes import ClassScores, TokenClasses
-from dlmfast.scoring.buffers import Banned, SamplerInput
-from dlmfast.scoring.scores import BAD_LOGITS, BlockScores
+from dlmfast.ops import backends
+from dlmfast.ops.buffers import BAD_LOGITS, Banned, SamplerInput
+from dlmfast.ops.cpu import CpuBackend
+from dlmfast.ops.token_classes import ClassScores, TokenClasses
+from dlmfast.sampling.sampler import Sampler
+from dlmfast.sampling.scores import BlockScores
 
 TOKENS = [b"a", b"b", b"ab", b"c", b"d", b"\xc3", b"\xa9", b"x", None, None, None]
 ENDS, MASK = (8, 9), 10
@@ -62,10 +64,10 @@ def plain_scores(backend, block, logits, banned=()):
     return BlockScores(token[0], values[:, 0]), source
 
 
-def step(backend, bound, answer, start, logits, **sampling):
+def step(backend, bound, answer, start, logits, uniform=None, **sampling):
     logits, backend = logits.to(device_of(backend)), resolve(backend)
     plain, source = plain_scores(backend, answer[start : start + len(logits)], logits)
-    return plain, bound.apply(backend, np.array(answer), start, plain, logits, source, **sampling)
+    return plain, bound.apply(backend, np.array(answer), start, plain, logits, source, Sampler(**sampling), uniform)
 
 
 def check_marginals(scores, blocks):
@@ -130,7 +132,7 @@ def test_drawn_paths_have_the_right_frequencies(top_k):
     backend, bound, seen = resolve("cpu"), bind(4), collections.Counter()
     plain, source = plain_scores(backend, answer[:3], logits)
     for uniform in np.random.default_rng(0).random((draws, 3)):
-        scores = bound.apply(backend, np.array(answer), 0, plain, logits, source, 1.5, None, top_k, uniform)
+        scores = bound.apply(backend, np.array(answer), 0, plain, logits, source, Sampler(1.5, None, top_k), uniform)
         seen[filled(answer, 0, scores)] += 1
     possible = [block for block, count in expected.items() if count > 0]
     assert set(seen) <= set(possible) and len(seen) > 3
@@ -170,7 +172,7 @@ def test_logits_that_rule_out_every_match_are_bad(backend, temperature):
 def test_positions_outside_the_answer_keep_their_scores():
     backend, logits = resolve("cpu"), noise(6, len(TOKENS))
     plain, source = plain_scores(backend, [7, 7, M, M, M, M], logits)
-    scores = bind(3).apply(backend, np.full(3, M), -2, plain, logits, source)
+    scores = bind(3).apply(backend, np.full(3, M), -2, plain, logits, source, Sampler())
     _, alone = step("cpu", bind(3), [M] * 3, 0, logits[2:5])
     np.testing.assert_array_equal(scores.token, [-1, -1, *alone.token, plain.token[5]])
     np.testing.assert_array_equal(scores.values[:, [0, 1, 5]], plain.values[:, [0, 1, 5]])

@@ -15,7 +15,7 @@ import torch
 from support import BACKENDS, DATA, FAMILIES, Scripted, device_of, loaded, noise, random_prompts
 
 import dlmfast
-from dlmfast.policies import BUILT_IN
+from dlmfast.sampling.policies import BUILT_IN
 from dlmfast.utils.lru import LruCache
 
 

@@ -6,7 +6,7 @@ import torch
 from support import BACKENDS, FAMILIES, Scripted, device_of, noise, peaked, random_prompts, tiny
 
 import dlmfast
-from dlmfast.policies import BUILT_IN
+from dlmfast.sampling.policies import BUILT_IN
 
 MASK, END = 7, 6
 

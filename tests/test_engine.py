@@ -13,10 +13,10 @@ from plain import OfficialDream
 from support import BACKENDS, CHECKPOINTS, Scripted, device_of, noise, peaked, random_prompts, tiny
 
 import dlmfast
-from dlmfast.engine.sampler import spawn_seed
-from dlmfast.models import linear
+from dlmfast.models.formats import float as linear
 from dlmfast.models.info import describe
-from dlmfast.scoring.buffers import SamplerOutput
+from dlmfast.ops.buffers import SamplerOutput
+from dlmfast.sampling.sampler import spawn_seed
 
 MASK, END = 7, 6
 

@@ -10,17 +10,16 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import BACKENDS, DATA, device_of, noise
+from support import BACKENDS, DATA, backend_of, device_of, noise
 from torch.utils.flop_counter import FlopCounterMode
 
 import dlmfast
-from dlmfast.backends import experts_reference, layer_ops, layer_reference
 from dlmfast.evaluation.flops import read_shape
 from dlmfast.models import synthetic
 from dlmfast.models.architecture import read_architecture
-from dlmfast.models.experts import expert_ops
 from dlmfast.models.forward_batch import Segment, forward_batch, pack
 from dlmfast.models.info import describe
+from dlmfast.ops.interface import Backend
 
 FOLDER = DATA / "families"
 NAMES = ["sdar-tiny", "llada2-tiny", "a2d-qwen3-mdlm-tiny", "a2d-qwen3-bd3lm-tiny", "fast-dllm-v2-tiny"]
@@ -41,7 +40,7 @@ def blocks_of_4(name):
 
 
 def run(model, backend, segment, cache=None):
-    return model.logits(forward_batch(pack([segment]), model.device, cache), backend).cpu()
+    return model.logits(forward_batch(pack([segment]), model.device, cache), backend_of(backend)).cpu()
 
 
 def changed(tmp_path, name, to=None, **changes):
@@ -179,7 +178,7 @@ def test_one_weight_that_is_not_finite_is_an_error_under_int8(name, value):
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_routing_passes_on_one_value_that_is_not_finite(backend, value):
-    route, device = expert_ops(backend, torch.float32).route, device_of(backend)
+    route, device = backend_of(backend).route, device_of(backend)
     logits, bias = noise(2, 15).to(device), noise(15, seed=1).to(device)
     logits[1, 7] = value
     assert route(logits, bias, 3, 1, 2, 2.5)[1].isnan().all(1).tolist() == [False, True]
@@ -206,7 +205,7 @@ def test_int8_stays_close_and_survives_a_cast(name):
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_tokens_routing_does_not_depend_on_its_batch(backend, dtype):
-    kernels, device = expert_ops(backend, dtype), device_of(backend)
+    kernels, device = backend_of(backend), device_of(backend)
     x, router = noise(21, 200).to(device, dtype), (noise(20, 200, seed=1) / 14).to(device)
 
     def weights(rows):
@@ -221,7 +220,7 @@ def test_a_tokens_routing_does_not_depend_on_its_batch(backend, dtype):
 def test_routing_follows_its_definition(backend, groups, size, kept, per_token):
     logits, bias, device = noise(4, groups * size), noise(groups * size, seed=1) * 0.2, device_of(backend)
     logits[3] = torch.nan
-    found = expert_ops(backend, torch.float32).route(logits.to(device), bias.to(device), groups, kept, per_token, 2.5)
+    found = backend_of(backend).route(logits.to(device), bias.to(device), groups, kept, per_token, 2.5)
     chosen, weights = (each.cpu() for each in found)
     for token, scores in enumerate(logits[:3].sigmoid()):
         ranks = (scores + bias).tolist()
@@ -259,26 +258,25 @@ def test_grouped_experts_equal_each_token_alone(backend, tokens, hidden, size, d
     def stack(floats):
         if not int8:
             return floats.to(dtype), None
-        return tuple(each.unflatten(0, (4, -1)) for each in layer_reference.quantize(floats.flatten(0, 1)))
+        return tuple(each.unflatten(0, (4, -1)) for each in Backend().quantize(floats.flatten(0, 1)))
 
     def product(row, stack, expert):
         if int8:
             weight = stack[0][expert], stack[1][expert]
-            return layer_reference.int8_linear(layer_reference.quantize(row), weight, None, dtype)
+            return Backend().int8_linear(Backend().quantize(row), weight, None, dtype)
         return (row.float() @ stack[0][expert].float().T).to(dtype)
 
     stacks, expected = (stack(gate_up), stack(down)), shared.float().clone()
     for token, choice in np.ndindex(tokens, 2):
-        gated = layer_reference.swiglu(product(x[token, None], stacks[0], chosen[token, choice]))
+        gated = Backend().swiglu(product(x[token, None], stacks[0], chosen[token, choice]))
         expected[token] += weights[token, choice] * product(gated, stacks[1], chosen[token, choice])[0].float()
 
     device = device_of(backend)
-    ops, moved = layer_ops(backend, device, dtype), functools.partial(torch.utils._pytree.tree_map_only, torch.Tensor)
+    ops, moved = backend_of(backend), functools.partial(torch.utils._pytree.tree_map_only, torch.Tensor)
     x, *rest = moved(lambda each: each.to(device), (x, chosen, weights, *stacks, shared))
-    actual = expert_ops(backend, dtype).mix(ops.quantize(x) if int8 else x, *rest, ops).float().cpu()
+    actual = backend_of(backend).mix(ops.quantize(x) if int8 else x, *rest).float().cpu()
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-3 if int8 else 1e-5)
     assert (actual - expected)[:-1].norm() <= tolerance * expected[:-1].norm() and actual[-1].isnan().all()
-    assert (expert_ops(backend, dtype) is experts_reference) == (backend != "triton")
 
 
 @pytest.mark.parametrize("name", ["llada2-tiny", "a2d-qwen3-bd3lm-tiny"])

@@ -4,13 +4,12 @@ import math
 
 import pytest
 import torch
-from support import BACKENDS, device_of, interpreted, noise
+from support import BACKENDS, device_of, interpreted, noise, same_filters
 
-from dlmfast import backends
-from dlmfast.backends import int8_reference, layer_reference
-from dlmfast.backends.cudnn import without_cudnn_attention
-from dlmfast.backends.reference import TorchBackend
-from dlmfast.scoring.buffers import same_filters
+from dlmfast.ops import backends
+from dlmfast.ops import int8 as int8_reference
+from dlmfast.ops.interface import Backend
+from dlmfast.utils.cudnn import without_cudnn_attention
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 every_kernel = pytest.mark.parametrize("backend", BACKENDS[1:])
@@ -19,7 +18,7 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 def kernels_and_reference(backend, dtype, compute):
     device = device_of(backend)
-    places = ((backends.layer_ops(backend, device, dtype), device), (layer_reference, torch.device("cpu")))
+    places = ((backends.resolve(backend, device), device), (Backend(), torch.device("cpu")))
     return [[each.cpu() for each in compute(*place)] for place in places]
 
 
@@ -65,7 +64,7 @@ def test_rope(backend, dtype, heads, kv_heads, head_dim, turning, normed):
 def test_quantising_equals_the_reference_to_the_bit(backend, dtype, width):
     """The fused forms are compared with the quantised result of the same back end's float form."""
     device = device_of(backend)
-    ops, x = backends.layer_ops(backend, device, dtype), noise(5, 2 * width).to(device, dtype)
+    ops, x = backends.resolve(backend, device), noise(5, 2 * width).to(device, dtype)
     x[0, 3], x[1], x[2, 1], x[3, 2] = 90, 0, math.nan, math.inf
     weight = x[4].clone()
     pairs = [(ops.quantize(x), x), (ops.swiglu(x, True), ops.swiglu(x))]
@@ -88,7 +87,7 @@ def test_the_triton_int8_product_is_exact(tokens, outputs, depth):
     x[0], weight[0], weight[1] = 127, 127, -127
     operands = (x, noise(tokens).abs()), (weight, noise(outputs, seed=1).abs())
     moved = [tuple(each.to(device) for each in pair) for pair in operands]
-    ops, bias = backends.layer_ops("triton", device, torch.float32), noise(outputs).bfloat16()
+    ops, bias = backends.resolve("triton", device), noise(outputs).bfloat16()
     exact = int8_reference.int8_linear(*operands, None, torch.float32)
     assert torch.equal(ops.int8_linear(*moved, None, torch.float32).cpu(), exact)
     rounded = ops.int8_linear(*moved, bias.to(device), torch.bfloat16)
@@ -105,7 +104,7 @@ def test_top_p_and_top_k_keep_what_a_sort_keeps(backend, top_p, top_k):
     logits[5, 11] = math.nan
     actual, expected = logits.to(device_of(backend), copy=True), logits.clone()
     backends.resolve(backend, actual.device).truncate(actual, same_filters(actual, 1 / 0.7, top_p, top_k))
-    TorchBackend().truncate(expected, same_filters(expected, 1 / 0.7, top_p, top_k))
+    Backend().truncate(expected, same_filters(expected, 1 / 0.7, top_p, top_k))
     # In a row this flat, one token weighs less than the rounding of the total.
     assert (actual[0].cpu() != expected[0]).sum() <= 1
     assert torch.equal(actual[1:5].cpu(), expected[1:5]) and actual[5, 11].isnan()

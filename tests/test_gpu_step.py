@@ -5,18 +5,19 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import FAMILIES, device_of, interpreted, noise, random_prompts, tiny
+from support import FAMILIES, device_of, noise, random_prompts, same_filters, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dlmfast
-from dlmfast import backends
-from dlmfast.backends import layer_gpu
 from dlmfast.diagnostics.decode_check import check_rounded
-from dlmfast.engine.sampler import Sampler
 from dlmfast.kernels import attention
 from dlmfast.models.forward_batch import Segment, forward_batch, pack
 from dlmfast.models.synthetic import DREAM_7B, LLADA_8B, dream_config, llada_config, random_model
-from dlmfast.scoring.buffers import Banned, SamplerInput, same_filters
+from dlmfast.ops import backends
+from dlmfast.ops.buffers import Banned, SamplerInput
+from dlmfast.ops.interface import Backend
+from dlmfast.ops.triton import TritonBackend
+from dlmfast.sampling.sampler import Sampler
 
 pytestmark = pytest.mark.kernels
 DEVICE = device_of("triton")
@@ -28,7 +29,7 @@ class Launches(TorchDispatchMode):
     def __init__(self, monkeypatch):
         super().__init__()
         self.operations, self.kernels = [], []
-        monkeypatch.setattr(layer_gpu, "_check_int8_once", lambda device: None)
+        monkeypatch.setattr(TritonBackend, "_check_int8", lambda *_: None)
 
         def record(kernel, grid):
             return lambda *args, **kwargs: self.kernels.append((kernel.fn.__name__, grid))
@@ -46,7 +47,7 @@ def cached_pass(model, keys, queries):
     cache = torch.empty(arch.layers, 2, arch.kv_heads, 1 + keys, arch.head_dim, dtype=model.dtype, device=DEVICE)
     arrays = pack([Segment(np.arange(queries), keys - queries, keys, range(queries), 1 + np.arange(keys))])
     batch = forward_batch(arrays, DEVICE, cache)
-    return lambda: model.logits(batch, "triton")
+    return lambda: model.logits(batch, TritonBackend())
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -64,7 +65,7 @@ def test_attention_fills_the_gpu_at_batch_1(monkeypatch, heads, kv_heads):
     queries, cache = (torch.empty(size, dtype=torch.bfloat16) for size in ((32, heads, 128), (2, kv_heads, 1000, 128)))
     with Launches(monkeypatch) as launches:
         table = torch.arange(1000).int()
-        layer_gpu.Attention(torch.zeros(1, 3).long(), table, torch.full((32,), 1000), 32)(queries, *cache)
+        TritonBackend().attention(torch.zeros(1, 3).long(), table, torch.full((32,), 1000), 32)(queries, *cache)
     assert math.prod(dict(launches.kernels)["attention_kernel"]) >= 128
 
 
@@ -73,7 +74,7 @@ def test_attention_fills_the_gpu_at_batch_1(monkeypatch, heads, kv_heads):
 def test_an_int8_product_of_a_cached_step_fills_the_gpu(monkeypatch, tokens, outputs):
     x, weight = ((torch.empty(rows, 64, dtype=torch.int8), torch.empty(rows)) for rows in (tokens, outputs))
     with Launches(monkeypatch) as launches:
-        layer_gpu.int8_linear(x, weight, None, torch.bfloat16)
+        TritonBackend().int8_linear(x, weight, None, torch.bfloat16)
     assert math.prod(dict(launches.kernels)["matmul_kernel"]) >= 112
 
 
@@ -111,10 +112,10 @@ def test_rounded_decodes_stay_close_to_fp32(backend, weights):
 def test_an_int8_pass_follows_the_integer_reference():
     model, ids = random_model(dream_config(48, 2, 2, 1, 72, 99), int8=True), np.arange(6)
     arrays = pack([Segment(ids, 0, 6, ids[2:])])
-    expected = model.logits(forward_batch(arrays, model.device), "torch")
+    expected = model.logits(forward_batch(arrays, model.device), Backend())
     batch = forward_batch(arrays, DEVICE)
     # A float that differs in its last bit can move one integer by 1.
-    torch.testing.assert_close(model.to(DEVICE).logits(batch, "triton").cpu(), expected, rtol=0, atol=0.1)
+    torch.testing.assert_close(model.to(DEVICE).logits(batch, TritonBackend()).cpu(), expected, rtol=0, atol=0.1)
 
 
 @pytest.mark.gpu
@@ -129,8 +130,8 @@ def test_an_int8_row_does_not_depend_on_its_batch():
 
 
 def test_a_row_stride_past_32_bits():
-    """On a GPU the second row really starts 2^31 values in. The interpreter gets the stride, and one row."""
-    rows = 1 if interpreted("triton") else 2
+    """The second row starts 2^31 values in. On a CPU, the pages between are never touched."""
+    rows = 2
     memory = torch.empty((rows - 1) * 2**31 + 2 * 300, dtype=torch.bfloat16, device=DEVICE)
     logits = memory.as_strided((rows, 2, 300), (2**31, 300, 1)).copy_(noise(rows, 2, 300))
     tokens = torch.full((rows, 2), 7, device=DEVICE)

@@ -17,9 +17,10 @@ from torch.utils._pytree import tree_leaves
 
 import dlmfast
 from dlmfast.engine import graphs
-from dlmfast.engine.sampler import Sampler
-from dlmfast.kernels import attention, decide, draw, layer, rope, scan, truncate
-from dlmfast.scoring.buffers import SamplerOutput
+from dlmfast.kernels import attention, decide, draw, experts, layer, matmul, rope, scan, truncate
+from dlmfast.models.synthetic import llada2_config, llada_config, random_model
+from dlmfast.ops.buffers import SamplerOutput
+from dlmfast.sampling.sampler import Sampler
 
 pytestmark = pytest.mark.kernels
 
@@ -27,7 +28,9 @@ KERNELS = {
     scan: ["scan_kernel"],
     decide: ["decide_kernel"],
     draw: ["draw_kernel"],
-    layer: ["add_norm_kernel", "swiglu_kernel"],
+    layer: ["add_norm_kernel", "swiglu_kernel", "round_kernel"],
+    matmul: ["matmul_kernel"],
+    experts: ["router_kernel", "route_kernel", "group_kernel", "grouped_matmul_kernel", "combine_kernel"],
     rope: ["rope_kernel"],
     truncate: ["truncate_kernel"],
     attention: ["attention_kernel", "merge_kernel"],
@@ -78,13 +81,17 @@ def captures(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("options", SETTINGS)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*zip(FAMILIES * 2, SETTINGS, strict=False), ("int8", SETTINGS[0]), ("experts", {}), ("int8 experts", {})],
+)
 def test_a_step_needs_no_value_and_no_other_device(request, monkeypatch, name, options):
     """Meta tensors hold no values, so a host read or a data-dependent shape raises on them."""
-    model, decisions, decide = copy.deepcopy(tiny(name, "triton")), [], Sampler.decide
+    config = llada2_config(64, 2, 2, 1, 96, 500, 8, 24) if "experts" in name else llada_config(64, 2, 2, 96, 500)
+    model = random_model(config, device_of("triton"), int8="int8" in name)
+    model, decisions, decide = copy.deepcopy(tiny(name, "triton")) if name in FAMILIES else model, [], Sampler.decide
     monkeypatch.setattr(Sampler, "decide", lambda *arguments: decisions.append(arguments) or decide(*arguments))
-    dlmfast.decode(model, random_prompts(3, 5), 2, backend="triton", graphs=True, stop_at_eos=False, **options)
+    dlmfast.decode(model, random_prompts(3, 5), 2, 2, backend="triton", graphs=True, stop_at_eos=False, **options)
     batches = [each.batch for each in graphs._idle[model].captured.values()]
     assert batches
     launches = request.getfixturevalue("launches")
@@ -94,7 +101,7 @@ def test_a_step_needs_no_value_and_no_other_device(request, monkeypatch, name, o
     filters = on_meta(filters)
 
     def step(batch):
-        return model.logits(batch, "triton"), decide(sampler, backend, job, filters, rule).buffer
+        return model.logits(batch, backend), decide(sampler, backend, job, filters, rule).buffer
 
     for batch in batches:
         batch = batch._make(map(on_meta, batch))
@@ -104,7 +111,9 @@ def test_a_step_needs_no_value_and_no_other_device(request, monkeypatch, name, o
                 assert all(each.is_meta for each in step(batch))
         assert [op for op, tensors in operations.seen if not all(tensor.is_meta for tensor in tensors)] == []
     assert all(each.is_meta for _, _, arguments in launches for each in arguments if torch.is_tensor(each))
-    assert {"scan_kernel", "decide_kernel", "rope_kernel"} <= {name for name, _, _ in launches}
+    launched = {kernel for kernel, _, _ in launches}
+    assert {"scan_kernel", "decide_kernel", "rope_kernel"} <= launched
+    assert ("matmul_kernel" in launched, "combine_kernel" in launched) == ("int8" in name, "experts" in name)
 
 
 def on_meta(value):

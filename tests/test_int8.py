@@ -11,10 +11,14 @@ from support import noise, random_prompts
 
 import dlmfast
 from dlmfast import _native
-from dlmfast.backends import int8_reference, layer_check, layer_cpu, onednn
-from dlmfast.models import linear
-from dlmfast.models.int8_linear import Int8Linear
+from dlmfast.models.formats import float as linear
+from dlmfast.models.formats.int8 import Int8Linear
 from dlmfast.models.synthetic import dream_config, llada_config, random_model
+from dlmfast.ops import cases
+from dlmfast.ops import int8 as int8_reference
+from dlmfast.ops.cpu import CpuBackend
+from dlmfast.ops.interface import Backend
+from dlmfast.utils import onednn
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -50,23 +54,25 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize(("tokens", "outputs", "inputs"), SHAPES)
 def test_the_int8_product_equals_the_reference_to_the_bit(simd, two_threads, tokens, outputs, inputs):
-    x, weight = (layer_cpu.quantize(each) for each in noise(tokens + outputs, inputs).split([tokens, outputs]))
+    x, weight = (CpuBackend().quantize(each) for each in noise(tokens + outputs, inputs).split([tokens, outputs]))
     # The extremes, on which an instruction that adds two products in 16 bits saturates.
     x[0][:1], x[0][1:2], weight[0][:1], weight[0][1:2] = 127, -127, 127, -127
     for dtype, bias in [(torch.float32, None), *((dtype, noise(outputs).to(dtype)) for dtype in DTYPES)]:
-        assert_same(layer_cpu.int8_linear(x, weight, bias, dtype), int8_reference.int8_linear(x, weight, bias, dtype))
+        assert_same(
+            CpuBackend().int8_linear(x, weight, bias, dtype), int8_reference.int8_linear(x, weight, bias, dtype)
+        )
 
 
 def test_the_deepest_int8_product_does_not_overflow(simd):
     extremes = torch.tensor([[127], [-127]], dtype=torch.int8).repeat(1, 1 << 17), torch.ones(2)
     largest = 127.0 * 127 * (1 << 17)
-    assert layer_cpu.int8_linear(extremes, extremes, None, torch.float32).tolist() == [
+    assert CpuBackend().int8_linear(extremes, extremes, None, torch.float32).tolist() == [
         [largest, -largest],
         [-largest, largest],
     ]
-    deeper = layer_cpu.quantize(torch.ones(1, (1 << 17) + 1))
+    deeper = CpuBackend().quantize(torch.ones(1, (1 << 17) + 1))
     with pytest.raises(ValueError, match="at most 131,072 inputs"):
-        layer_cpu.int8_linear(deeper, deeper, None, torch.float32)
+        CpuBackend().int8_linear(deeper, deeper, None, torch.float32)
 
 
 @every_dtype
@@ -74,15 +80,14 @@ def test_the_deepest_int8_product_does_not_overflow(simd):
 def test_quantising_equals_the_reference_to_the_bit(simd, dtype, width):
     x = (noise(9, width) * torch.tensor([1, 1e-4, 1e4, 1e-36, 0, 1, 1, 1, 1])[:, None]).to(dtype)
     x[5, 0], x[6, -1], x[7, -1], x[8, 0] = 900, math.nan, math.inf, -math.inf
-    values, scales = layer_cpu.quantize(x)
+    values, scales = CpuBackend().quantize(x)
     assert_same((values, scales), int8_reference.quantize(x))
     assert scales.isnan().tolist() == [False] * 6 + [True] * 3
 
 
 @every_dtype
-def test_the_layer_kernels_pass_the_doctors_checks(simd, dtype):
-    layer_check.check_layer_kernels(layer_cpu, torch.device("cpu"), dtype)
-    layer_check.check_int8_kernels(layer_cpu, torch.device("cpu"), dtype)
+def test_every_simd_target_passes_the_cases(simd, dtype):
+    cases.check(CpuBackend(), cases.CPU, dtype, cases.CASES)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
@@ -91,7 +96,7 @@ def test_results_round_to_16_bits_as_torch_does(simd, dtype):
     midpoints = every_value[:-1] / 2 + every_value[1:] / 2
     values = torch.cat([every_value, midpoints, midpoints * (1 + 2**-23), torch.tensor([65519.9, 65520, 3.4e38])])
     one = torch.eye(1, 64, dtype=torch.int8)
-    actual = layer_cpu.int8_linear((one, torch.ones(1)), (one.repeat(len(values), 1), values), None, dtype)
+    actual = CpuBackend().int8_linear((one, torch.ones(1)), (one.repeat(len(values), 1), values), None, dtype)
     assert_same(actual[0], values.to(dtype))
 
 
@@ -101,7 +106,7 @@ def test_16_bit_products_are_computed_in_fp32(simd, two_threads, emulated, dtype
     x, weight = noise(tokens + outputs, inputs).to(dtype).split([tokens, outputs])
     bias = noise(outputs).to(dtype)
     expected = torch.nn.functional.linear(x.double(), weight.double(), bias.double())
-    actual = layer_cpu.linear(x, weight, bias)
+    actual = CpuBackend().linear(x, weight, bias)
     assert actual.dtype == dtype
     torch.testing.assert_close(actual.double(), expected, rtol=torch.finfo(dtype).eps / 2, atol=2e-7 * inputs)
 
@@ -109,7 +114,7 @@ def test_16_bit_products_are_computed_in_fp32(simd, two_threads, emulated, dtype
 @pytest.mark.parametrize("tokens", [0, 3, 4, 33])
 def test_an_fp32_product_with_a_large_plain_weight(tokens):
     x, weight, bias = noise(tokens, 500), noise(2, 600, 500)[1], noise(600)
-    torch.testing.assert_close(layer_cpu.linear(x, weight, bias), x @ weight.T + bias, rtol=0, atol=1e-3)
+    torch.testing.assert_close(CpuBackend().linear(x, weight, bias), x @ weight.T + bias, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
@@ -120,7 +125,7 @@ def test_a_16_bit_model_keeps_its_weights_and_is_as_accurate_as_torch(emulated, 
     model, ids = random_model(CONFIGS["dream"], dtype=dtype), torch.arange(40)[None]
     assert {(weight.dtype, weight.is_mkldnn) for weight in model.parameters()} == {(dtype, False)}
     exact, ours = copy.deepcopy(model).double()(ids).logits, model(ids).logits
-    monkeypatch.setattr(dlmfast.backends, "layer_ops", lambda *_: dlmfast.backends.layer_reference)
+    monkeypatch.setattr(CpuBackend, "for_layers", lambda *_: Backend())
     assert ours.dtype == dtype and (ours - exact).norm() < 1.3 * (model(ids).logits - exact).norm()
 
 
@@ -135,11 +140,11 @@ def test_an_int8_model_is_close_to_the_float_one(family, dtype):
 
 @every_dtype
 def test_an_int8_row_does_not_depend_on_its_batch(simd, two_threads, dtype):
-    layer, x = Int8Linear(noise(700, 216), noise(700).to(dtype), dtype), noise(300, 216, seed=1).to(dtype)
+    layer, x = Int8Linear.of(noise(700, 216), noise(700).to(dtype), dtype), noise(300, 216, seed=1).to(dtype)
     x[1], x[2, 0] = 1e4, math.nan
-    whole = layer(x, layer_cpu)
+    whole = layer(x, CpuBackend())
     for rows in (slice(0, 1), slice(3, 36), slice(299, 300)):
-        assert torch.equal(layer(x[rows], layer_cpu), whole[rows])
+        assert torch.equal(layer(x[rows], CpuBackend()), whole[rows])
 
 
 @every_dtype
@@ -192,7 +197,7 @@ def test_an_int8_model_copies_casts_and_saves():
 def test_rows_are_written_in_place(monkeypatch):
     monkeypatch.setattr(linear, "PACK_FROM", 1)
     weight = noise(50, 100)
-    quantized, packed = Int8Linear.empty(50, 100, None, torch.float32, weight.device), linear.Linear(weight * 0)
+    quantized, packed = (each.of(weight * 0, None, torch.float32) for each in (Int8Linear, linear.FloatLinear))
     addresses = [each.data_ptr() for each in quantized.parameters()]
     for layer in (quantized, packed):
         layer.write_rows(7, weight[7:])

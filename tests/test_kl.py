@@ -4,8 +4,9 @@ import pytest
 import torch
 from support import BACKENDS, device_of, noise
 
-from dlmfast import _native, backends
-from dlmfast.backends.cpu import CpuBackend
+from dlmfast import _native
+from dlmfast.ops import backends
+from dlmfast.ops.cpu import CpuBackend
 
 INF, NAN = math.inf, math.nan
 

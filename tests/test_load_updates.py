@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from support import CHECKPOINTS, DATA, device_of, interpreted, noise
 
 import dlmfast
-from dlmfast.models import linear
+from dlmfast.models.formats import float as linear
 
 IDS = torch.tensor([[1, 2, 3, 7, 400]])
 DREAM, TIED = CHECKPOINTS / "dream-tiny", DATA / "families" / "a2d-qwen3-mdlm-tiny"

@@ -11,7 +11,7 @@ from support import FAMILIES, Scripted, device_of, loaded, peaked, random_prompt
 import dlmfast
 from dlmfast import bundled
 from dlmfast.engine import lookahead
-from dlmfast.scoring.buffers import SamplerOutput
+from dlmfast.ops.buffers import SamplerOutput
 
 MASK = 7
 SAME = ("tokens", "order", "steps")

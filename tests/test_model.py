@@ -6,13 +6,13 @@ import pytest
 import torch
 from plain import Cached, Plain
 from safetensors.torch import load_file
-from support import BACKENDS, CHECKPOINTS, FAMILIES, interpreted, random_prompts, tiny
+from support import BACKENDS, CHECKPOINTS, FAMILIES, backend_of, interpreted, random_prompts, tiny
 
 import dlmfast
-from dlmfast.models import linear
+from dlmfast.models.formats import float as linear
 from dlmfast.models.forward_batch import Segment, forward_batch, pack
 from dlmfast.models.synthetic import dream_config, random_model
-from dlmfast.policies import BUILT_IN
+from dlmfast.sampling.policies import BUILT_IN
 
 OFFICIAL = load_file(CHECKPOINTS / "logits.safetensors")
 
@@ -42,7 +42,9 @@ def test_logits_through_the_layer_kernels(name, dtype):
     model = copy.deepcopy(tiny(name, "triton")).to(dtype)
     ids, expected = OFFICIAL[f"{name}.single.input_ids"][0].numpy(), OFFICIAL[f"{name}.single.logits"][0]
     batch = batch_of(model, Segment(ids, 0, len(ids), np.arange(len(ids))))
-    fused, unfused = ((model.logits(batch, ops).float().cpu() - expected).norm() for ops in ("triton", "torch"))
+    fused, unfused = (
+        (model.logits(batch, ops).float().cpu() - expected).norm() for ops in map(backend_of, ("triton", "torch"))
+    )
     assert fused <= max(1.5 * unfused, 1e-5 * expected.norm())
     assert fused <= max(20 * torch.finfo(dtype).eps, 1e-5) * expected.norm()
 
@@ -55,9 +57,9 @@ def test_cached_logits_match_fast_dllm(backend, mode):
     arch, stop = model.arch, len(before) if mode == "prefix" else end
     cache = torch.full((arch.layers, 2, arch.kv_heads, 3 + len(before), arch.head_dim), torch.nan, device=model.device)
     slots = 3 + np.random.default_rng(0).permutation(len(before))
-    model.logits(batch_of(model, Segment(before, 0, len(before), [0], slots), cache), backend)
+    model.logits(batch_of(model, Segment(before, 0, len(before), [0], slots), cache), backend_of(backend))
     cached = Segment(after[start:stop], start, len(after), range(stop - start), slots)
-    logits = model.logits(batch_of(model, cached, cache), backend)
+    logits = model.logits(batch_of(model, cached, cache), backend_of(backend))
     assert_official(logits, OFFICIAL[f"llada-tiny.cache.{mode}_logits"][0])
 
 

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from support import BACKENDS, DATA, HAS_GPU, HOST_BACKENDS, Scripted, device_of, peaked
 
 import dlmfast
-from dlmfast import backends
-from dlmfast.policies import Dico, resolve
-from dlmfast.scoring.scores import BLANK, BlockScores
+from dlmfast.ops import backends
+from dlmfast.ops.buffers import BLANK
+from dlmfast.sampling.policies import Dico, resolve
+from dlmfast.sampling.scores import BlockScores
 
 CASES = [json.loads(line) for line in (DATA / "policy_cases.jsonl").read_text().splitlines()]
 # The interpreter has time for the short cases only.
@@ -82,7 +83,7 @@ DICOS = st.builds(
 @given(DICOS, st.lists(st.integers(1, 40), min_size=1, max_size=3), st.booleans(), st.integers(0, 2**31))
 def test_native_dico_follows_the_reference(params, blocks, ties, seed):
     random = np.random.default_rng(seed)
-    machines = [backends.resolve(name, torch.device("cpu")).dico(params) for name in HOST_BACKENDS]
+    machines = [params.on(backends.resolve(name, torch.device("cpu"))) for name in HOST_BACKENDS]
     steps, unmasked, memories = 0, 0, [{}, {}]
     for length in blocks:
         masked = random.random(length) < 0.9
@@ -205,7 +206,8 @@ def test_a_policy_named_by_its_class():
 def test_naming_a_policy_does_not_import_torch():
     program = """
 import sys
-from dlmfast import Decision, policies
+from dlmfast import Decision
+from dlmfast.sampling import policies
 for name in policies.BUILT_IN:
     policies.resolve(name)
 assert "torch" not in sys.modules

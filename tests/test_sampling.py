@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import BACKENDS, Scripted, device_of, interpreted, noise, random_prompts, tiny
+from support import BACKENDS, Scripted, device_of, interpreted, noise, random_prompts, same_filters, tiny
 
 import dlmfast
-from dlmfast import backends
-from dlmfast.backends.reference import TorchBackend
-from dlmfast.scoring.buffers import Banned, SamplerInput, logit_scale, same_filters
+from dlmfast.ops import backends
+from dlmfast.ops.buffers import Banned, SamplerInput, logit_scale
+from dlmfast.ops.interface import Backend
 
 LOGITS = torch.tensor([2.0, 1.0, 0.5, -math.inf, 0.0, -1.0, -1.5, 9.0])
 MASK = 7
@@ -107,7 +107,7 @@ def test_bad_logits_are_reported_when_sampling(backend, options):
 )
 def test_ties_at_the_cut(options, kept):
     logits = torch.tensor([[0.1, 0.4, 0.2, 0.2, 0.1]]).log()
-    TorchBackend().truncate(logits, same_filters(logits, 1.0, options.get("top_p"), options.get("top_k")))
+    Backend().truncate(logits, same_filters(logits, 1.0, options.get("top_p"), options.get("top_k")))
     assert logits[0].isfinite().nonzero().flatten().tolist() == list(kept)
 
 

@@ -6,13 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
-from support import BACKENDS, device_of, noise
+from support import BACKENDS, device_of, noise, same_filters
 
 import dlmfast
 from dlmfast import _native
-from dlmfast.backends.cpu import CpuBackend
-from dlmfast.backends.reference import TorchBackend
-from dlmfast.scoring.buffers import same_filters
+from dlmfast.ops.cpu import CpuBackend
+from dlmfast.ops.interface import Backend
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # Each SIMD target is a back end of its own here.
@@ -169,7 +168,7 @@ def test_cpu_truncates_as_a_sort_does(simd, vocab, top_p, top_k, scale):
     logits[1, 1::3], logits[2] = -math.inf, -math.inf
     expected = logits.clone()
     CpuBackend(simd).truncate(logits[:, :vocab], same_filters(logits, scale, top_p, top_k))
-    TorchBackend().truncate(expected[:, :vocab], same_filters(logits, scale, top_p, top_k))
+    Backend().truncate(expected[:, :vocab], same_filters(logits, scale, top_p, top_k))
     assert torch.equal(logits, expected)
 
 

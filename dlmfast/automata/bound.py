@@ -6,17 +6,18 @@ probabilities. All of a step's tokens come from one path, so a policy may commit
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 import numpy as np
 import torch
 
-from ..backends.base import Backend
-from ..backends.ops import readable
-from ..backends.paths_reference import Graph
-from ..backends.token_classes import ClassScores, TokenClasses
-from ..scoring.buffers import same_filters
-from ..scoring.scores import BAD_LOGITS, BlockScores
+from ..ops.buffers import BAD_LOGITS, readable
+from ..ops.interface import Backend
+from ..ops.paths import Graph
+from ..ops.token_classes import ClassScores, TokenClasses
+from ..sampling.sampler import Sampler
+from ..sampling.scores import BlockScores
 from ..utils.limits import MAX_CONSTRAINT_STATE_POSITIONS, MAX_CONSTRAINT_TRANSITION_POSITIONS
 from .automaton import UNREACHABLE, TokenAutomaton, sort_edges
 from .draw import draw_in_classes
@@ -70,9 +71,7 @@ class BoundConstraint:
         scores: BlockScores,
         logits: torch.Tensor,
         source: np.ndarray,
-        temperature: float = 0.0,
-        top_p: float | None = None,
-        top_k: int | None = None,
+        sampler: Sampler,
         uniform: np.ndarray | None = None,
     ) -> BlockScores:
         """A block's scores, with the tokens of one valid path and their marginal probabilities.
@@ -87,9 +86,11 @@ class BoundConstraint:
         at = np.flatnonzero(masked) + (first - block_start)
         self._check_vocabulary(logits.shape[1])
         step = _Step(self, backend, answer, first, masked, readable(logits), source[at])
-        if temperature:
+        if sampler.temperature:
             assert uniform is not None
-            chosen = step.draw(max(temperature, LOWEST_TEMPERATURE), top_p, top_k, uniform[at])
+            if sampler.temperature < LOWEST_TEMPERATURE:
+                sampler = dataclasses.replace(sampler, temperature=LOWEST_TEMPERATURE)
+            chosen = step.draw(sampler, uniform[at])
         else:
             chosen = step.best()
 
@@ -129,7 +130,7 @@ class _Step:
     ) -> None:
         self.bound, self.backend, self.masked, self.logits = bound, backend, masked, logits
         self.rows = torch.from_numpy(rows).to(logits.device)
-        self.classes, self.paths, self.each = bound.classes, backend.paths(), np.arange(len(rows))
+        self.classes, self.paths, self.each = bound.classes, backend.host, np.arange(len(rows))
         stop = first + len(masked)
         self.committed = self.classes.token_class[answer[first:stop][~masked]]
         start = self.paths.walk(bound.graph, self.classes.token_class[answer[:first]])
@@ -152,13 +153,11 @@ class _Step:
         chosen = self.each, path[self.masked]
         return self.scores.token[chosen], self.scores.best[chosen]
 
-    def draw(
-        self, temperature: float, top_p: float | None, top_k: int | None, uniform: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray] | None:
+    def draw(self, sampler: Sampler, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """Draws a path of classes, then each token within its class, with what is left of its random number."""
-        logits, rows, tempered, scale = self.logits, self.rows, self.scores, max(1 / temperature, 1e-30)
-        if top_p is not None or top_k is not None:
-            logits, rows = self.filtered(scale, top_p, top_k), torch.arange(len(rows), device=rows.device)
+        logits, rows, tempered, scale = self.logits, self.rows, self.scores, sampler.scale
+        if sampler.filters:
+            logits, rows = self.filtered(sampler), torch.arange(len(rows), device=rows.device)
         if scale != 1 or logits is not self.logits:
             tempered = ClassScores.read(self.backend.score_classes(logits, rows, self.classes, scale))
         numbers = np.zeros(len(self.masked))
@@ -167,16 +166,17 @@ class _Step:
         if drawn is None:
             return None
         path, left = (array[self.masked] for array in drawn)
-        token = draw_in_classes(self.backend, logits, rows, self.classes, path, temperature, left)
+        token = draw_in_classes(self.backend, logits, rows, self.classes, path, scale, left)
         return token.cpu().numpy(), self.logits[self.rows, token].double().cpu().numpy()
 
-    def filtered(self, scale: float, top_p: float | None, top_k: int | None) -> torch.Tensor:
+    def filtered(self, sampler: Sampler) -> torch.Tensor:
         """The masked positions' logits, lowered where the filters drop a token."""
         logits = self.logits.index_select(0, self.rows).float()
         logits[:, list(self.bound.banned_ids)] = -math.inf
         kept = logits.clone()
-        self.backend.truncate(kept, same_filters(kept, scale, top_p, top_k))
-        return torch.maximum(kept, logits.sub_(DROPPED / min(scale, 1)), out=kept)
+        filters = torch.tensor(sampler.filter_row, dtype=torch.float64, device=kept.device)
+        sampler.truncate(self.backend, kept, filters.expand(len(kept), -1))
+        return torch.maximum(kept, logits.sub_(DROPPED / min(sampler.scale, 1)), out=kept)
 
     def log_odds(self, token: np.ndarray, logit: np.ndarray) -> np.ndarray:
         """Of each token against all others at its position, over all valid paths."""

@@ -7,9 +7,9 @@ import math
 import numpy as np
 import torch
 
-from ..backends.base import Backend
-from ..backends.token_classes import TokenClasses
-from ..scoring.buffers import SamplerInput, logit_scale
+from ..ops.buffers import SamplerInput
+from ..ops.interface import Backend
+from ..ops.token_classes import TokenClasses
 
 
 def draw_in_classes(
@@ -18,11 +18,11 @@ def draw_in_classes(
     rows: torch.Tensor,
     classes: TokenClasses,
     chosen: np.ndarray,
-    temperature: float,
+    scale: float,
     uniform: np.ndarray,
 ) -> torch.Tensor:
     """For each of the `rows` of logits [M, V], a token of its `chosen` class, by its `uniform` number."""
-    device, scale = logits.device, logit_scale(temperature)
+    device = logits.device
     numbers = torch.from_numpy(uniform).to(device)
     token = torch.empty(len(rows), dtype=torch.int64, device=device)
 

@@ -9,13 +9,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from .. import backends, policies
-from ..backends.base import Backend
-from ..backends.ops import score
-from ..backends.policy_state import PolicyState
-from ..policies.base import BasePolicy
-from ..scoring.buffers import SamplerInput
-from ..scoring.scores import BlockScores
+from ..ops import backends
+from ..ops.buffers import SamplerInput
+from ..ops.interface import Backend
+from ..sampling import policies
+from ..sampling.api import score
+from ..sampling.policies.base import BasePolicy
+from ..sampling.policy_state import PolicyState
+from ..sampling.scores import BlockScores
 from .comparison import Comparison
 
 MASK_ID = 0
@@ -47,7 +48,7 @@ def compare_score(
         variants["dlmfast torch"] = lambda: score(logits, "torch", check=False)
     if every_backend and backend.name == "cpu":
         from .. import _native
-        from ..backends.cpu import CpuBackend
+        from ..ops.cpu import CpuBackend
 
         for simd in _native.simd_targets()[1:]:
             variants[f"dlmfast {simd}"] = functools.partial(CpuBackend(simd).decide, SamplerInput(logits))

@@ -13,7 +13,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from .. import __version__, policies
+from .. import __version__
+from ..sampling import policies
 from ..utils.checks import describe_error
 from ..utils.text import printable
 

@@ -32,11 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import torch
 
-    from .. import policies
     from ..bench import kernels
     from ..bench.store import Store
     from ..diagnostics import machine
     from ..loading.api import read_device
+    from ..sampling import policies
 
     device = read_device(arguments.device)
     threads, rounds = integer("--threads", arguments.threads, 1, 4096), integer("--rounds", arguments.rounds, 1)

@@ -8,8 +8,9 @@ import importlib
 import sys
 from collections.abc import Iterator
 
-from .. import bundled, policies
+from .. import bundled
 from ..options import DecodeParams, EngineConfig
+from ..sampling import policies
 from ..text.prompts import PromptEncoder, read_stops
 from ..utils.files import decode_lines
 from ..utils.text import printable

@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import bundled, policies
+from .. import bundled
 from ..options import DEFAULT_POLICY, DecodeParams, EngineConfig
+from ..sampling import policies
 from ..text.prompts import Prompt, build_constraint, read_stops
 from ..utils import text
 from ..utils.files import parse_json, read_json

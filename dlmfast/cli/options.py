@@ -7,8 +7,9 @@ import os
 import sys
 from typing import Any
 
-from .. import bundled, policies
+from .. import bundled
 from ..options import DecodeParams, EngineConfig, LoadConfig, Option, options_of
+from ..sampling import policies
 
 POLICY_HELP = (
     f"NAME or NAME:key=value,... Built in: {', '.join(policies.BUILT_IN)}. Your own: module.Class. "

@@ -11,8 +11,9 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from .. import bundled, policies
+from .. import bundled
 from ..options import EngineConfig
+from ..sampling import policies
 from ..utils.checks import integer
 from ..utils.limits import MAX_LENGTH, MAX_QUEUE, MAX_SERVED_LENGTH
 from ..utils.text import printable

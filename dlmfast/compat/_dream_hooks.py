@@ -11,14 +11,14 @@ import torch
 
 from ..engine.engine import Engine
 from ..engine.prompts import check_ids, read_seeds
-from ..engine.sampler import new_generator
 from ..engine.wrapped_model import WrappedModel
 from ..models.forward_batch import Segment
 from ..models.info import ModelInfo, describe, unwrap
 from ..models.transformer import Transformer
 from ..options import DecodeParams, EngineConfig, split
-from ..policies.base import BasePolicy
-from ..policies.schedules import DreamThresholdSchedule
+from ..sampling.policies.base import BasePolicy
+from ..sampling.policies.schedules import DreamThresholdSchedule
+from ..sampling.sampler import new_generator
 
 Hook = Callable[[int | None, torch.Tensor, torch.Tensor | None], torch.Tensor]
 

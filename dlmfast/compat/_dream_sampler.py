@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ..backends.base import Backend
-from ..engine.sampler import Sampler, with_logits
-from ..policies.rules import Rule
-from ..policies.schedules import dream_times
-from ..scoring.buffers import SamplerInput, SamplerOutput
+from ..ops.buffers import SamplerInput, SamplerOutput
+from ..ops.interface import Backend
+from ..ops.rules import Rule
+from ..sampling.policies.schedules import dream_times
+from ..sampling.sampler import Sampler, with_logits
 from ..utils.checks import token_id
 
 
@@ -69,7 +69,7 @@ class DreamSampler(Sampler):
         best, token = logits.max(-1, keepdim=True)
         logits[:, inputs.mask_id] = mask_logit
         if filters is not None:
-            backend.truncate(logits, filters)
+            self.truncate(backend, logits, filters)
             logits.scatter_(-1, token, best)
         # Shifted first, so that a tiny temperature cannot overflow. Only the mask's logit can then be positive.
         logits.sub_(best).mul_(self.scale or 1.0)

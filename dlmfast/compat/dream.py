@@ -18,8 +18,8 @@ from ..engine.processor import resolve_mask_id
 from ..engine.prompts import Prompts, read_prompts
 from ..engine.request import Request
 from ..models.info import ModelInfo, describe
-from ..policies.base import BasePolicy
-from ..policies.schedules import DreamBlockSchedule, DreamSchedule, DreamThresholdSchedule
+from ..sampling.policies.base import BasePolicy
+from ..sampling.policies.schedules import DreamBlockSchedule, DreamSchedule, DreamThresholdSchedule
 from ..utils.checks import integer, one_of, real, token_id, unknown
 from ._dream_hooks import Hooks
 from ._dream_sampler import DreamSampler, EosPenalty

@@ -10,7 +10,7 @@ import torch
 from ..engine.api import run, submit
 from ..engine.prompts import read_prompts
 from ..engine.result import Result
-from ..policies.schedules import LladaSchedule
+from ..sampling.policies.schedules import LladaSchedule
 from ..utils.checks import integer, real
 from ._shared import describe_llada, is_random, with_answers
 

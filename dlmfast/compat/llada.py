@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from ..backends.base import Backend
 from ..engine.api import run, submit
 from ..engine.prompts import read_prompts
-from ..engine.sampler import Sampler
-from ..policies.base import Policy
-from ..policies.rules import Rule
-from ..policies.schedules import LladaSchedule
-from ..scoring.buffers import Banned, SamplerInput, SamplerOutput
+from ..ops.buffers import Banned, SamplerInput, SamplerOutput
+from ..ops.interface import Backend
+from ..ops.rules import Rule
+from ..sampling.policies.base import Policy
+from ..sampling.policies.schedules import LladaSchedule
+from ..sampling.sampler import Sampler
 from ..utils.checks import integer, token_id
 from ._shared import LLADA_EOS_ID, LLADA_EOT_ID, describe_llada, is_random, with_answers
 

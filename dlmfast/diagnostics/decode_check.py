@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from ..backends.selfcheck import Mismatch
 from ..engine.api import decode
 from ..engine.engine import Engine
 from ..models.synthetic import dream_config, llada2_config, llada_config, random_model
 from ..models.transformer import Transformer
-from ..policies.base import RowState
-from ..scoring.scores import Scores
+from ..ops.cases import Mismatch
+from ..sampling.policies.base import RowState
+from ..sampling.scores import Scores
 
 BLOCK = 16
 # One whole-sequence pass, then passes on the cache.

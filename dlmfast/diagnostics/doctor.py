@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import backends
-from ..backends import layer_reference, selfcheck
-from ..backends.layer_check import check_int8_kernels, check_layer_kernels
+from ..ops import backends, cases
 from .decode_check import check_rounded, check_tokens
 
 CPU = torch.device("cpu")
@@ -45,18 +43,15 @@ def examine() -> Iterator[Finding]:
 
 def _checks(name: str, device: torch.device) -> Iterator[tuple[str, Callable[[], object]]]:
     backend = backends.resolve(name, device)
+    variants = {"": backend} if (name, device) != ("torch", CPU) else {}
     if name == "cpu":
         from .. import _native
-        from ..backends.cpu import CpuBackend
+        from ..ops.cpu import CpuBackend
 
-        for simd in _native.simd_targets():
-            yield f"score and select, {simd}", functools.partial(selfcheck.check_decisions, CpuBackend(simd), device)
-    elif (name, device) != ("torch", CPU):
-        yield "score and select", functools.partial(selfcheck.check_decisions, backend, device)
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        if (ops := backends.layer_ops(name, device, dtype)) is not layer_reference:
-            yield f"layer kernels, {dtype}", functools.partial(check_layer_kernels, ops, device, dtype)
-            yield f"int8 kernels, {dtype}", functools.partial(check_int8_kernels, ops, device, dtype)
+        variants = {f", {simd}": CpuBackend(simd) for simd in _native.simd_targets()}
+    for target, variant in variants.items():
+        for dtype in cases.VOCABULARIES:
+            yield f"kernels, {dtype}{target}", functools.partial(cases.check, variant, device, dtype, cases.CASES)
     # In the interpreter a decode takes seconds, so there the fixed-buffer one stands for both.
     if name != "triton" or device != CPU:
         yield "decoding, eager", functools.partial(check_tokens, name, device, False)

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from .. import __version__, backends
+from .. import __version__
+from ..ops import backends
 
 
 def hardware() -> dict[str, Any]:

@@ -12,12 +12,12 @@ import torch
 
 from ..models.info import ModelInfo, describe
 from ..options import DecodeParams, EngineConfig, options_of, split
-from ..policies.base import Policy
+from ..sampling.policies.base import Policy
+from ..sampling.sampler import Sampler
 from .engine import Engine
 from .prompts import Prompts, read_prompts, read_seeds
 from .request import Request
 from .result import Result, Step
-from .sampler import Sampler
 
 Function = TypeVar("Function", bound=Callable[..., Result])
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from ..models.forward_batch import Segment
-from ..policies.rules import Rule
-from ..scoring.buffers import filter_row
-from ..scoring.scores import BAD_LOGITS, BlockScores
-from .sampler import Sampler
+from ..ops.buffers import BAD_LOGITS
+from ..ops.rules import Rule
+from ..sampling.sampler import Sampler
+from ..sampling.scores import BlockScores
 
 
 class Row(NamedTuple):
@@ -34,7 +34,7 @@ class Group(NamedTuple):
     widths: list[int]
     bounds: list[int]  # where each row's logits begin, and at the end M
     # "source" int64 [rows, W]: each mask's row of the logits, and -1 elsewhere. If any row draws, "scale" fp32 [rows]
-    # and "uniform" float64 [rows, W]. With top-p or top-k, "filters" float64 [M, 3]. With guidance, "weights" [M, 1].
+    # and "uniform" float64 [rows, W]. With filters, "filters" float64 [M, ...]. With guidance, "weights" [M, 1].
     arrays: dict[str, np.ndarray]
 
 
@@ -83,8 +83,7 @@ def _group(rows: list[Row]) -> Group:
         arrays["uniform"] = np.zeros(source.shape)
         arrays["uniform"][(source >= 0) & (scale > 0)[:, None]] = np.concatenate(uniforms)
     if first.filters:
-        filters = [filter_row(each.scale or 1.0, each.top_p, each.top_k) for each in samplers]
-        arrays["filters"] = np.array(filters, np.float64).repeat(logits, 0)
+        arrays["filters"] = np.array([each.filter_row for each in samplers], np.float64).repeat(logits, 0)
     if first.cfg_scale:
         with np.errstate(over="ignore"):  # an infinite weight gives bad logits, which fail that request alone
             arrays["weights"] = np.array([[each.cfg_scale + 1] for each in samplers], np.float32).repeat(logits, 0)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..policies import rules
-from ..scoring.scores import BLANK, NOT_MASKED, BlockScores
+from ..ops import rules
+from ..ops.buffers import BLANK, NOT_MASKED
+from ..sampling.scores import BlockScores
 from .sequence import NO_DRAWS, Sequence
 
 # A rough model of which position a policy takes next, fitted on replays of the bundled model and of roberta-base.
@@ -73,7 +74,7 @@ def _candidates(sequence: Sequence, scores: BlockScores, ranked: list[int]) -> t
     if (rule := policy.device_rule) is not None:
         if rule.name in ("threshold", "margin"):
             return ranked, 1  # the last step has taken all that pass
-        count = rule.limit if rule.name == "topk" else len(rules.apply(rule, scores, np.array(ranked)))
+        count = rule.limit if rule.name == "topk" else len(rules.apply(rule, scores.values, np.array(ranked)))
         return ranked, max(min(int(count), len(ranked)), 1)
     left = sequence.tokens[sequence.block.sub_start : sequence.block.sub_stop] == sequence.mask_id
     scores = BlockScores(np.where(left, scores.token, NOT_MASKED), np.where(left, scores.values, _BLANK))

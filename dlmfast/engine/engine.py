@@ -11,6 +11,7 @@ import torch
 
 from ..models.info import ModelInfo, describe
 from ..options import DecodeParams, EngineConfig, UnknownOption, split
+from ..sampling.sampler import Sampler
 from ..utils.checks import OutsideVocabulary, is_out_of_memory, real
 from .batch import Row, Scored, build_batch
 from .cache_modes import resolve_mode
@@ -19,7 +20,6 @@ from .processor import Processor
 from .request import Request
 from .result import Result
 from .runner import Pending, Runner
-from .sampler import Sampler
 from .scheduler import PROMPT_ROWS, Plan, Scheduler
 from .sequence import BadLogits
 from .work import Extent

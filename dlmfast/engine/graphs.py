@@ -18,6 +18,7 @@ import torch
 
 from ..models.forward_batch import ForwardBatch, Segment, pack, to_host_buffer, views
 from ..models.transformer import Transformer
+from ..ops.interface import Backend
 from .kv_pool import buffer
 
 # The token counts that a pass is padded to. Up to 128 tokens a pass is bound by reading the weights, so padding is
@@ -70,7 +71,7 @@ class CudaGraphs:
         return wanted > 0 and max(tokens, wanted) <= GRAPH_SIZES[-1] and keys <= GRAPH_KEYS
 
     def run(
-        self, model: Transformer, backend: str, segments: list[Segment], kv_cache: list[torch.Tensor] | None
+        self, model: Transformer, backend: Backend, segments: list[Segment], kv_cache: list[torch.Tensor] | None
     ) -> torch.Tensor:
         """The segments' logits, valid until the next call. The caller must `forget` before `kv_cache` grows."""
         if kv_cache is not None and kv_cache is not self.kv_cache:
@@ -80,7 +81,7 @@ class CudaGraphs:
         tokens, wanted, _ = _totals(segments)
         sizes = graph_sizes(tokens, wanted, len(segments))
         arrays = pack(segments, sizes)
-        inputs, key = to_host_buffer(arrays, model.device), (backend, kv_cache is None, sizes)
+        inputs, key = to_host_buffer(arrays, model.device), (backend.name, kv_cache is None, sizes)
         self.inputs[: len(inputs)].copy_(inputs, non_blocking=True)
         if key not in self.captured:
             tensors = views(self.inputs, [*arrays[:-1], np.empty(GRAPH_KEYS, np.int32)])
@@ -103,7 +104,7 @@ class CudaGraphs:
         self.pool: Any = None
         self.kv_cache = []
 
-    def _forward(self, model: Transformer, backend: str, batch: ForwardBatch) -> None:
+    def _forward(self, model: Transformer, backend: Backend, batch: ForwardBatch) -> None:
         self.logits[: len(batch.logits_indices)] = model.logits(batch, backend)
 
     def _capture(self, forward: Callable[[], None], logits: torch.Tensor) -> Callable[[], None] | None:

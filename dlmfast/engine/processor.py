@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import policies
-from ..backends.base import Backend
-from ..backends.policy_state import PolicyState
 from ..models.info import ModelInfo
+from ..ops.buffers import Banned
+from ..ops.interface import Backend
 from ..options import DEFAULT_BLOCK_LENGTH, DEFAULT_POLICY, DecodeParams
-from ..policies.rules import Rule
-from ..scoring.buffers import Banned
+from ..sampling import policies
+from ..sampling.policies.one_step import OneStep
+from ..sampling.policy_state import PolicyState
+from ..sampling.sampler import Sampler, new_generator
 from ..utils.checks import token_id
 from ..utils.limits import MAX_LENGTH
 from .blocks import BlockGrid
 from .kv_pool import KVPool
 from .prompts import check_ids, read_prompts
-from .sampler import Sampler, new_generator
 from .sequence import Sequence
 
 
@@ -58,12 +58,12 @@ class Processor:
 
         default_policy = self.info.decoding.policy or DEFAULT_POLICY
         policy = policies.resolve(default_policy if params.policy is None else params.policy)
-        if isinstance(policy, Rule):  # one object, so that a pass can tell at once that its rows agree
+        if isinstance(policy, OneStep):  # one object, so that a pass can tell at once that its rows agree
             self.rule = policy = self.rule if policy == self.rule else policy
         if self.banned.ids != params.banned_ids:  # likewise
             self.banned = Banned(params.banned_ids)
-        banned, top_p = self.banned, None if params.top_p == 1 else params.top_p
-        sampler = make_sampler(params.temperature, top_p, params.top_k, banned, mask_id, params.cfg_scale)
+        banned = self.banned
+        sampler = make_sampler(**Sampler.options_from(params) | {"banned": banned, "mask_id": mask_id})
         answer, constrain = slice(grid.start, grid.stop if infill else grid.start + params.gen_length), None
         if params.constraint is not None:
             bound = self._bind(params, grid, mask_id, end_ids, infill)

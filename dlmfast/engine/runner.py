@@ -8,21 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import backends
-from ..backends.ops import readable
 from ..models.forward_batch import Segment, forward_batch, pack, to_device
 from ..models.info import ModelInfo, unwrap
 from ..models.official import SharedWeights
 from ..models.transformer import Transformer
+from ..ops import backends
+from ..ops.buffers import SamplerInput, SamplerOutput, readable
 from ..options import EngineConfig
-from ..scoring.buffers import SamplerInput, SamplerOutput
+from ..sampling.sampler import guide
 from ..utils.allocator import keep_freed_memory
 from ..utils.checks import token_id
 from ..utils.memory import total_bytes
 from .batch import Batch, Group, GroupScores, Scored
 from .graphs import CACHE_STEP, CudaGraphs, addresses
 from .kv_pool import KVPool
-from .sampler import guide
 from .wrapped_model import WrappedModel
 
 # An idle engine keeps a KV cache of up to this share of the device's memory, for its prefixes or its graphs.
@@ -143,8 +142,8 @@ class Runner:
         kv_cache = None if pool is None else pool.layers
         if self._uses_graphs and CudaGraphs.can_hold(segments):
             self._graphs = self._graphs or CudaGraphs(model)
-            return self._graphs.run(model, self.backend.name, segments, kv_cache)
-        return model.logits(forward_batch(pack(segments), model.device, kv_cache), self.backend.name)
+            return self._graphs.run(model, self.backend, segments, kv_cache)
+        return model.logits(forward_batch(pack(segments), model.device, kv_cache), self.backend)
 
     def _score(
         self, group: Group, logits: torch.Tensor, tensors: dict[str, torch.Tensor]

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..backends.policy_state import PolicyState
 from ..models.forward_batch import Segment
-from ..policies.base import NO_POSITIONS, Choice
-from ..scoring.scores import BAD_LOGITS, BAD_LOGITS_CAUSE, BlockScores
+from ..ops.buffers import BAD_LOGITS, BAD_LOGITS_CAUSE
+from ..sampling.policies.base import NO_POSITIONS, Choice
+from ..sampling.policy_state import PolicyState
+from ..sampling.sampler import Sampler
+from ..sampling.scores import BlockScores
 from .batch import GroupScores, ScoreRows
 from .blocks import BlockGrid
 from .kv_pool import SlotTable
-from .sampler import Sampler
 from .work import Work
 
 NO_DRAWS = np.empty(0)
@@ -155,17 +156,8 @@ class Sequence:
         if sampler.temperature:
             uniform = np.zeros(len(source))
             uniform[self.masked] = self.draws()
-        return constrain(
-            self.tokens[self.answer],
-            self.block.sub_start - self.answer.start,
-            scores,
-            logits,
-            source,
-            temperature=sampler.temperature,
-            top_p=sampler.top_p,
-            top_k=sampler.top_k,
-            uniform=uniform,
-        )
+        block_start = self.block.sub_start - self.answer.start
+        return constrain(self.tokens[self.answer], block_start, scores, logits, source, sampler, uniform)
 
     def _enter(self, position: int) -> None:
         self.block = block = self.grid.block_at(position)

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..backends.cudnn import without_cudnn_attention
 from ..models import masked_lm
 from ..models.forward_batch import Segment
 from ..models.info import ModelInfo, unwrap
 from ..models.transformer import Transformer
 from ..utils.checks import OutsideVocabulary, token_id
+from ..utils.cudnn import without_cudnn_attention
 
 
 class WrappedModel:

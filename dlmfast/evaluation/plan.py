@@ -9,10 +9,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import bundled, policies
+from .. import bundled
 from ..options import DecodeParams, EngineConfig
-from ..policies.base import BasePolicy
-from ..policies.custom import UserPolicy
+from ..sampling import policies
+from ..sampling.policies.base import BasePolicy
+from ..sampling.policies.custom import UserPolicy
 from . import config as configs
 from .content import digest, of_code
 from .prompts import Prompter

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .. import policies
 from ..options import DecodeParams, EngineConfig, options_of
-from ..policies.base import Policy
+from ..sampling import policies
+from ..sampling.policies.base import Policy
 from ..utils.checks import integer, real
 from ..utils.files import parse_json, read_json
 from ..utils.limits import MAX_QUESTIONS, MAX_SHOTS

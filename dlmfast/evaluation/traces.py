@@ -15,10 +15,10 @@ from ..diagnostics.machine import processor_name
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.result import Result
-from ..engine.sampler import spawn_seed as trace_seed
 from ..models.info import unwrap
 from ..models.transformer import Transformer
 from ..options import EngineConfig
+from ..sampling.sampler import spawn_seed as trace_seed
 from ..utils import text
 from ..utils.limits import MAX_LENGTH
 from .flops import read_shape

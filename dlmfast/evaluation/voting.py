@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import policies
+from ..sampling import policies
 from ..utils.checks import integer, one_of, real
 from ..utils.limits import MAX_TRACES
 

@@ -17,7 +17,7 @@ from lm_eval.api.registry import register_model
 from rich.console import Console
 from rich.progress import track
 
-from .. import __version__, policies
+from .. import __version__
 from ..engine.api import decode
 from ..evaluation import metrics
 from ..evaluation.run import BATCHES
@@ -25,6 +25,7 @@ from ..evaluation.settings import Settings, policy_name
 from ..evaluation.source import Source
 from ..models.info import describe
 from ..options import DEFAULT_POLICY, DecodeParams, EngineConfig, LoadConfig, options_of
+from ..sampling import policies
 from ..utils import text
 from ..utils.checks import integer, real, unknown
 from ..utils.limits import MAX_DRAWS

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..engine.sampler import guide
 from ..evaluation.settings import Settings
 from ..models.info import ModelInfo
-from ..scoring.scores import BAD_LOGITS_CAUSE
+from ..ops.buffers import BAD_LOGITS_CAUSE
+from ..sampling.sampler import guide
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from .. import policies
 from ..evaluation.metrics import wilson
+from ..sampling import policies
 from . import analysis
 from .stored import StoredRun
 

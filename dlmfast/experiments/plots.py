@@ -7,7 +7,7 @@ import itertools
 import textwrap
 from typing import Any
 
-from .. import policies
+from ..sampling import policies
 from ..utils.text import printable
 from .report import Plot
 

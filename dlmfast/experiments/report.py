@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import policies
 from ..evaluation.display import number
+from ..sampling import policies
 from . import analysis
 from .methods import Method, grouped
 from .stored import AskedQuestions, Setup

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .. import policies
 from ..evaluation import config as configs
 from ..evaluation.folder import RUN, SAMPLES, SUMMARY, journals, read_samples, read_stored
 from ..evaluation.metrics import Totals, is_figure
+from ..sampling import policies
 from .sweep import INDEX, read_index
 
 # The summary's figures that a report shows. Each may be null.

@@ -14,7 +14,8 @@ from ..models.families import FAMILIES, family_of
 from ..models.info import unwrap
 from ..models.official import MovedWeights
 from ..models.transformer import Transformer
-from ..models.weights import QUANTIZATIONS, Weights
+from ..models.weights import Weights
+from ..options import LoadConfig
 from ..utils.checks import is_out_of_memory, one_of, real, token_id
 from . import masked_lm, memory
 from .checkpoint import Checkpoint
@@ -58,8 +59,7 @@ def load(
     """
     source = read_name("the model", name_or_folder)
     target, number_type = read_device(device), read_dtype(dtype)
-    if quantize is not None:
-        one_of("quantize", quantize, QUANTIZATIONS)
+    LoadConfig(quantize=quantize)
     config, name = read_config(source, revision, family)
     if name is None:
         masked_lm.check_kind(source, config.get("model_type"))

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from ..backends.onednn import is_emulated
 from ..models.families import FAMILIES
 from ..utils.checks import integer
 from ..utils.limits import MAX_LAYERS
+from ..utils.onednn import is_emulated
 from .locate import ADAPTER_CONFIG, ADAPTER_FILES, present
 from .tokenizer import special_ids
 

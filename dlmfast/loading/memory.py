@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 import torch
 
-from ..backends.int8_reference import ROTATION
 from ..models.architecture import Architecture
+from ..models.formats import FORMATS
 from ..utils.memory import free_bytes
 
 
@@ -28,7 +29,7 @@ def too_large(
     def size(count: float) -> str:
         return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
 
-    kind = "int8 (--quantize int8)" if quantize else str(dtype).removeprefix("torch.")
+    kind = f"{quantize} (--quantize {quantize})" if quantize else str(dtype).removeprefix("torch.")
     choices = [f"--dtype bfloat16 needs {size(weight_bytes(arch, torch.bfloat16, quantize))}"] * (dtype.itemsize > 2)
     if not quantize:
         choices.append(f'--quantize int8 (quantize="int8") needs {size(weight_bytes(arch, dtype, "int8"))}')
@@ -47,4 +48,6 @@ def weight_bytes(arch: Architecture, dtype: torch.dtype, quantize: str | None) -
     shapes[f"{arch.name('head')}.weight"] = embedding
     matrices = [shape for shape in shapes.values() if len(shape) == 2]
     floats = math.prod(embedding) + sum(shape[0] for shape in shapes.values() if len(shape) == 1)
-    return floats * dtype.itemsize + sum(rows * (columns + -columns % ROTATION + 4) for rows, columns in matrices)
+    return floats * dtype.itemsize + sum(
+        FORMATS[quantize].nbytes(shape, dtype) * n for shape, n in Counter(matrices).items()
+    )

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from ..ops.interface import Backend
 from .architecture import read_architecture
 from .families import FAMILIES
 from .weights import Weights
 
 
 class SideBySide(nn.Module):
+    takes_int8 = False
+
     def __init__(self, parts: Sequence[nn.Module]) -> None:
         super().__init__()
         self.parts = nn.ModuleList(parts)
 
-    def forward(self, x: torch.Tensor, ops: ModuleType) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, backend: Backend) -> torch.Tensor:
         outputs = [part(x) for part in self.parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 

@@ -3,61 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from .. import backends
+from ..ops import backends
+from ..ops.interface import Backend
 from ..utils.checks import OutsideVocabulary, integer
-from .architecture import Architecture, read_architecture
-from .experts import Experts
+from .architecture import read_architecture
 from .families import FAMILIES
+from .formats.base import frozen
 from .forward_batch import ForwardBatch, Segment, forward_batch, pack
-from .linear import frozen
+from .layer import Layer, Pass
 from .update import update_weights
 from .weights import Weights
 
 
 class Output(NamedTuple):
     logits: torch.Tensor
-
-
-class Layer(nn.Module):
-    def __init__(self, arch: Architecture, index: int, weights: Weights) -> None:
-        super().__init__()
-        # For each linear layer here, the official ones that it joins.
-        self.sources: dict[str, list[str]] = {}
-
-        def linear(attribute: str, *roles: str) -> nn.Module:
-            self.sources[attribute] = [arch.name(role, index) for role in roles]
-            return weights.linear(self.sources[attribute])
-
-        def vector(role: str) -> torch.Tensor:
-            return weights.vector(arch.name(role, index))
-
-        self.attention_norm = frozen(vector("attention_norm"))
-        self.query = None
-        if arch.has("qkv"):
-            self.qkv = linear("qkv", "qkv")
-        elif index < arch.layers - 1:
-            self.qkv = linear("qkv", "query", "key", "value")
-        else:
-            # The last layer needs keys and values of all tokens, but queries of few, so its queries stand apart.
-            self.query, self.qkv = linear("query", "query"), linear("qkv", "key", "value")
-        normed_heads = arch.has("query_norm")
-        self.qk_norms = frozen(torch.stack([vector("query_norm"), vector("key_norm")])) if normed_heads else None
-        self.out = linear("out", "out")
-        self.mlp_norm = frozen(vector("mlp_norm"))
-        # In a layer with experts, the MLP is the shared expert, which every token takes.
-        mixture = arch.mixture_at(index)
-        mlp = "shared_" if mixture else ""
-        self.gate_up = self.down = None
-        if not mixture or mixture.shared_experts:
-            self.gate_up, self.down = linear("gate_up", f"{mlp}gate", f"{mlp}up"), linear("down", f"{mlp}down")
-        self.experts = Experts(arch, mixture, index, weights) if mixture else None
 
 
 class Transformer(nn.Module):
@@ -77,7 +43,7 @@ class Transformer(nn.Module):
         self.embedding: Any = weights.embedding(arch.name("embedding"))
         self.layers: Any = nn.ModuleList(Layer(arch, index, weights) for index in range(arch.layers))
         self.final_norm = frozen(weights.vector(arch.name("final_norm")))
-        self.head = head
+        self.head: Any = head
         self.training = False
 
     @property
@@ -105,51 +71,27 @@ class Transformer(nn.Module):
         self.weights_version += 1
 
     @torch.no_grad()
-    def logits(self, batch: ForwardBatch, backend: str) -> torch.Tensor:
+    def logits(self, batch: ForwardBatch, backend: Backend) -> torch.Tensor:
         """[M, V]. With the triton back end there is no host read, and no shape that depends on a value."""
-        ops = backends.layer_ops(backend, self.device, self.dtype)
+        arch, backend = self.arch, backend.for_layers(self.device, self.dtype)
         # Under a caller's autocast the products would change dtype, and no longer match the cache.
         with torch.autocast(self.device.type, enabled=False):
-            hidden = self._hidden(batch, ops, backend)
-            if hidden is None:
-                return self.final_norm.new_empty((0, self.arch.vocab))
-            return ops.linear(hidden, self.embedding.weight, None) if self.head is None else self.head(hidden, ops)
+            x, update = self.embedding(batch.input_ids), None
+            attend = backend.attention(batch.spans[0], batch.slot_table, batch.key_counts, batch.max_queries[0])
+            shared = Pass(batch, backend, *self._rotation(batch.positions), attend)
+            caches = batch.kv_cache
+            if caches is None:  # then each layer's keys and values overwrite those of the layer before
+                caches = [x.new_empty((2, arch.kv_heads, len(x), arch.head_dim))] * arch.layers
+            for layer, cache in zip(self.layers, caches, strict=True):
+                x, update = layer(x, update, cache, shared)
+            return self._head(x, update, backend)
 
-    def _hidden(self, batch: ForwardBatch, ops: ModuleType, backend: str) -> Any:
-        """The head's input; None for a pass that only fills the cache."""
-        arch, eps, int8 = self.arch, self.arch.norm_eps, self.quantize == "int8"
-        x, update = self.embedding(batch.input_ids), None
-        cos, sin = self._rotation(batch.positions)
-        attention = ops.Attention(batch.spans[0], batch.slot_table, batch.key_counts, batch.max_queries[0])
-        # Without a cache, each layer's keys and values overwrite those of the layer before.
-        scratch = x.new_empty((2, arch.kv_heads, len(x), arch.head_dim)) if batch.kv_cache is None else None
-        caches: Any = [scratch] * arch.layers if batch.kv_cache is None else batch.kv_cache
-
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            packed = layer.qkv(ops.add_norm(x, update, layer.attention_norm, eps, int8), ops)
-            queries = ops.rope(packed, cos, sin, arch.head_dim, cache, batch.slot_mapping, layer.qk_norms, eps)
-            if index == arch.layers - 1:
-                wanted = batch.logits_indices
-                if not len(wanted):
-                    return None
-                x, key_counts = x[wanted], batch.key_counts[wanted]
-                attention = ops.Attention(batch.spans[1], batch.slot_table, key_counts, batch.max_queries[1])
-                if layer.query is None:
-                    queries = queries[wanted]
-                else:
-                    packed = layer.query(ops.add_norm(x, None, layer.attention_norm, eps, int8), ops)
-                    queries = ops.rope(packed, cos[wanted], sin[wanted], arch.head_dim, None, None, layer.qk_norms, eps)
-            update = layer.out(attention(queries, *cache), ops)
-            # A router reads the floats, so the norm before one cannot quantise its result.
-            normed = ops.add_norm(x, update, layer.mlp_norm, eps, int8 and layer.experts is None)
-            inputs = ops.quantize(normed) if int8 and layer.experts is not None else normed
-            if layer.down is None:
-                update = torch.zeros_like(x)
-            else:
-                update = layer.down(ops.swiglu(layer.gate_up(inputs, ops), int8), ops)
-            if layer.experts is not None:
-                update = layer.experts(normed, inputs, update, ops, backend)
-        return ops.add_norm(x, update, self.final_norm, eps, int8)
+    def _head(self, x: torch.Tensor, update: torch.Tensor | None, backend: Backend) -> torch.Tensor:
+        head, eps = self.head, self.arch.norm_eps
+        if not len(x):  # the pass only fills the cache
+            return x.new_empty((0, self.arch.vocab))
+        normed: Any = backend.add_norm(x, update, self.final_norm, eps, head is not None and head.takes_int8)
+        return backend.linear(normed, self.embedding.weight, None) if head is None else head(normed, backend)
 
     def _rotation(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         # Computed for each pass: a stored table would have a length limit, and `.to(bfloat16)` would round it.
@@ -178,7 +120,7 @@ class Transformer(nn.Module):
         if not decoding.block_causal:
             # The official classes number the padding too.
             batch = batch._replace(positions=torch.from_numpy(order.ravel()).to(self.device))
-        return Output(self.logits(batch, backends.default_name(self.device)).unflatten(0, input_ids.shape))
+        return Output(self.logits(batch, backends.default(self.device)).unflatten(0, input_ids.shape))
 
     def _check_ids(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -> None:
         if input_ids.ndim != 2 or not input_ids.numel() or input_ids.dtype not in (torch.int32, torch.int64):

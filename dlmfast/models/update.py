@@ -64,14 +64,11 @@ def _writers(model: Any) -> Iterator[tuple[str, Writer]]:
     """Each official tensor's name, with the function that puts such a tensor in its place."""
     arch, shapes = model.arch, model.arch.shapes()
 
-    def write_rows(linear: Any, start: int, weight: torch.Tensor) -> None:
-        linear.write_rows(start, weight.to(model.device, weight.dtype if model.quantize else model.dtype))
-
     def joined(linear: Any, sources: Sequence[str]) -> Iterator[tuple[str, Writer]]:
         start = 0
         for source in sources:
             rows = shapes[f"{source}.weight"][0]
-            yield f"{source}.weight", functools.partial(write_rows, linear, start)
+            yield f"{source}.weight", functools.partial(linear.write_rows, start)
             if linear.bias is not None:
                 yield f"{source}.bias", linear.bias[start : start + rows].copy_
             start += rows

@@ -10,10 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from .int8_linear import Int8Linear
-from .linear import Linear
-
-QUANTIZATIONS = ("int8",)
+from .formats import FORMATS
+from .formats.base import Linear, part
 
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
@@ -36,6 +34,10 @@ class Weights(ABC):
     dtype: torch.dtype
     quantize: str | None = None
 
+    @property
+    def format(self) -> type[Linear]:
+        return FORMATS[self.quantize]
+
     @abstractmethod
     def tensor(self, name: str) -> torch.Tensor:
         """On any device, and of any float type. The caller copies it."""
@@ -50,17 +52,15 @@ class Weights(ABC):
         """One layer whose outputs are those of the named ones, side by side."""
         bias = self._joined([f"{name}.bias" for name in names]) if f"{names[0]}.bias" in self.shapes else None
         weights = [f"{name}.weight" for name in names]
-        if not self.quantize:
-            return Linear(self._joined(weights), bias)
         starts = [0, *itertools.accumulate(self.shapes[name][0] for name in weights)]
-        layer = Int8Linear.empty(starts[-1], self.shapes[weights[0]][1], bias, self.dtype, self.device)
-        for name, start in zip(weights, starts, strict=False):
-            layer.write_rows(start, self.tensor(name).to(self.device))
-        return layer
+        matrix = self.format.allocate((starts[-1], self.shapes[weights[0]][1]), self.dtype, self.device)
+        for name, rows in zip(weights, itertools.pairwise(starts), strict=True):
+            self.format.write(part(matrix, slice(*rows)), self.tensor(name))
+        return self.format(matrix, bias, self.dtype)
 
     def _joined(self, names: Sequence[str]) -> torch.Tensor:
         heights = [self.shapes[name][0] for name in names]
         joined = torch.empty((sum(heights), *self.shapes[names[0]][1:]), dtype=self.dtype, device=self.device)
-        for name, part in zip(names, joined.split(heights), strict=True):
-            part.copy_(self.tensor(name))
+        for name, piece in zip(names, joined.split(heights), strict=True):
+            piece.copy_(self.tensor(name))
         return joined

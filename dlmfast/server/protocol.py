@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import pydantic
 from pydantic import Field
 
-from .. import policies
 from ..options import DecodeParams, options_of
+from ..sampling import policies
 from ..utils.checks import unknown
 from ..utils.files import parse_json
 from ..utils.limits import MAX_SERVED_ANSWERS, MAX_SERVED_BLOCK_LENGTH, MAX_SERVED_LIST

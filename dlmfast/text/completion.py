@@ -9,8 +9,8 @@ from typing import Any
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.result import Result
-from ..engine.sampler import spawn_seed
 from ..options import DecodeParams
+from ..sampling.sampler import spawn_seed
 from ..utils.text import Detokenizer, to_plain_text
 from .prompts import Prompt
 from .settled import SettledText

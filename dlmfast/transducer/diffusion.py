@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import backends
 from ..engine.wrapped_model import WrappedModel
 from ..models.forward_batch import Segment, forward_batch, pack
 from ..models.info import ModelInfo, unwrap
 from ..models.official import SharedWeights
 from ..models.transformer import Transformer
+from ..ops import backends
 
 _TOKENS_PER_PASS = 1 << 13
 
@@ -45,5 +45,4 @@ class DiffusionModel:
         if isinstance(self.model, WrappedModel):
             return self.model(segments)
         device = self.info.device
-        backend = backends.resolve("auto", device).name if device.type in ("cpu", "cuda") else "torch"
-        return self.model.logits(forward_batch(pack(segments), device), backend)
+        return self.model.logits(forward_batch(pack(segments), device), backends.default(device))

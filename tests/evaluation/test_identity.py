@@ -17,7 +17,7 @@ import dlmfast
 from dlmfast.evaluation import digests, evaluate
 from dlmfast.evaluation.content import of_code
 from dlmfast.evaluation.source import Source
-from dlmfast.models import linear
+from dlmfast.models.formats import float as linear
 
 SMALL = {"limit": 2, "gen_length": 4}
 FLAGS = ["eval", "--task", "countdown", "--limit", 2, "--gen-length", 4]

@@ -2,7 +2,7 @@
 
 from dlmfast import bundled, load
 from dlmfast.evaluation import evaluate
-from dlmfast.models import linear
+from dlmfast.models.formats import float as linear
 
 
 def test_a_loaded_model_with_packed_weights_is_the_same_model(monkeypatch):

@@ -1,0 +1,1 @@
+"""The kernels. interface.py lists and defines the operations, and backends.py chooses whose implementation runs."""

@@ -1,1 +1,0 @@
-"""The scores of a step, and the buffers that carry them to and from the kernels."""
