@@ -35,6 +35,10 @@ class CpuBackend(Backend):
         """`simd` is by default the fastest instruction set that this processor has, unless DLMFAST_SIMD names one."""
         self.simd = simd or _checked_target(os.environ.get("DLMFAST_SIMD"))
 
+    def for_layers(self, device: torch.device, dtype: torch.dtype) -> Backend:
+        # A model on a device that has no kernels, such as Apple's, has only its logits scored here.
+        return super().for_layers(device, dtype) if device.type == "cpu" else Backend()
+
     def decide(self, inputs: SamplerInput, rule: Rule | None = None) -> SamplerOutput:
         output = SamplerOutput.empty(inputs.shape, inputs.logits.device)
         token, values, picked = output.read()

@@ -35,8 +35,8 @@ class Backend:
         return self
 
     def for_layers(self, device: torch.device, dtype: torch.dtype) -> Backend:
-        """The back end for a model's layers. No kernel takes float64, or tensors on a device such as Apple's."""
-        return self if dtype != torch.float64 and device.type in ("cpu", "cuda") else Backend()
+        """The back end for a model's layers. No kernel takes float64."""
+        return Backend() if dtype == torch.float64 else self
 
     # From logits to tokens.
 
