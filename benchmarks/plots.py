@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,26 @@ import numpy as np
 from targets import Record
 
 
-def image(
-    draw: Callable[[Any, list[Record]], None], records: list[Record], folder: Path | None, name: str, alt: str
-) -> str:
-    """Draws the plot into `folder`, if there is one, and returns the Markdown that shows it."""
-    if folder is not None:
-        from matplotlib.figure import Figure
+@dataclass(frozen=True)
+class Plot:
+    draw: Callable[[Any, list[Record]], None]
+    description: str
 
-        figure = Figure(figsize=(7.5, 4), layout="constrained")
-        axes = figure.subplots()
-        draw(axes, records)
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(frameon=False, loc="outside right upper")
-        folder.mkdir(parents=True, exist_ok=True)
-        figure.savefig(folder / name, dpi=110)
-    return f"![{alt}](benchmarks/{name})\n"
+    def image(self, records: list[Record], run: str, docs: Path | None) -> str:
+        """Draws the plot under `docs`, if that is given, and returns the Markdown that shows it."""
+        name = f"benchmarks/{run}-{self.draw.__name__}.png"
+        if docs is not None:
+            from matplotlib.figure import Figure
+
+            figure = Figure(figsize=(7.5, 4), layout="constrained")
+            axes = figure.subplots()
+            self.draw(axes, records)
+            axes.grid(alpha=0.25)
+            axes.spines[["top", "right"]].set_visible(False)
+            figure.legend(frameon=False, loc="outside right upper")
+            (docs / name).parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(docs / name, dpi=110)
+        return f"![{self.description}]({name})\n"
 
 
 def vocabulary(axes: Any, records: list[Record]) -> None:
@@ -44,3 +49,7 @@ def steps(axes: Any, records: list[Record]) -> None:
         label = f"{record['model']},\ncache: {record['case']}"
         axes.plot(np.arange(1, len(record["steps"]) + 1), np.array(record["steps"]) * 1e3, marker=".", label=label)
     axes.set(xlabel="step (a cache is refilled at each block's first)", ylabel="ms", ylim=0)
+
+
+VOCABULARY = Plot(vocabulary, "Time against vocabulary size")
+STEPS = Plot(steps, "Time of each step over a decode")

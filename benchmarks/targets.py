@@ -20,7 +20,7 @@ def select(records: list[Record], **facts: Any) -> list[Record]:
 
 @dataclass(frozen=True)
 class Target:
-    text: str
+    text: str  # names the figure
     facts: dict[str, Any]  # which record
     measure: Callable[[dict[str, float]], float]  # from its seconds, bytes, or other values
     bound: str | None = None  # one of BOUNDS; None for a figure that is only reported
@@ -46,7 +46,12 @@ class Target:
         return f"{figure:,.0f}{self.unit}" if figure >= 100 else f"{figure:.3g}{self.unit}"
 
     def show_goal(self) -> str:
-        return "runs" if self.bound is None else f"{BOUNDS[self.bound][0]} {self.show(self.goal)}"
+        return "none" if self.bound is None else f"{BOUNDS[self.bound][0]} {self.show(self.goal)}"
+
+    def describe_miss(self, figure: float) -> str:
+        # A narrow miss would round to its goal.
+        shown = f"{figure:.4g}{self.unit}" if self.show(figure) == self.show(self.goal) else self.show(figure)
+        return f"{self.text}: **{shown}**, against a target of {self.show_goal()}."
 
 
 def ratio(above: str, below: str, scale: float = 1) -> Callable[[dict[str, float]], float]:
@@ -80,41 +85,41 @@ AT_THE_CEILING = (
     "Memory bandwidth: see the plain read, which no kernel can beat. The ratio also moves with torch's own time, which "
     "is half as long again in a fresh process, where its softmax gets new pages for each call."
 )
+ROUND_THE_PRODUCTS = "The rest is attention, norms, scoring and the engine."
 MKL = (
-    "On Intel, MKL is faster with the weights packed once for each row count, which is several copies of them. "
-    "The model keeps one, for oneDNN. Most of its other time is attention."
+    "On Intel, MKL's products are faster with the weights packed once for each number of token rows. That takes "
+    "several copies of them, and dlmfast keeps one."
 )
-PATHS = {"with one copy of the weights": ("F.linear", "oneDNN"), "on any path": ("F.linear", "oneDNN", "MKL")}
+PATHS = {"one copy of the weights": ("F.linear", "oneDNN"), "torch's fastest products": ("F.linear", "oneDNN", "MKL")}
 
-BOTH_OPTIONS = "speed with `suffix_window=96` and `refresh_every=4`, over the plain dual cache"
+BOTH_OPTIONS = "The speed-up from `suffix_window=96` with `refresh_every=4`"
+WIDE = "4 layers of LLaDA-8B (int8, two threads, a prompt of 1,000)"
+HOST = "That is the Python and numpy work round the forward pass. A GPU would wait for most of it."
 SPEED_OVER_OTHER = ratio("other", "dlmfast")
-SAME_PRODUCTS = (
-    "Four fifths of the time is in oneDNN's fp32 products, and the upstream loop runs nearly the same ones: for mdlm "
-    "every step needs the whole sequence, and for bd3lm it has a cache too. int8 shortens those products."
-)
+SAME_PRODUCTS = "Four fifths of the time is in fp32 matrix products, which the plain loop makes too."
 TARGETS = [
     Target(
-        "`cpu` `score`, fp32: speed over eager torch", FP32, ratio("torch", "dlmfast"), ">=", 10, limit=AT_THE_CEILING
+        "Scoring's speed over eager torch's, in fp32", FP32, ratio("torch", "dlmfast"), ">=", 10, limit=AT_THE_CEILING
     ),
-    Target("`cpu` `score`, bf16: speed over eager torch", BF16, ratio("torch", "dlmfast"), ">=", 10),
+    Target("Scoring's speed over eager torch's, in bf16", BF16, ratio("torch", "dlmfast"), ">=", 10),
     Target(
-        "`cpu` `score`, fp32: time over a plain read",
+        "Scoring's time over a plain read's, in fp32",
         FP32,
         ratio("dlmfast", "read"),
         "<=",
         1.5,
         limit="Arithmetic, where memory is as fast as on AMD's Zen: each vector of logits takes 13 instructions.",
     ),
-    Target("`cpu` `score`, bf16: speed over `torch.compile`", BF16, ratio("torch.compile", "dlmfast"), ">=", 2.5),
+    Target("Scoring's speed over `torch.compile`'s, in bf16", BF16, ratio("torch.compile", "dlmfast"), ">=", 2.5),
     Target(
-        "`cpu` `score`, fp32: two threads over one",
+        "Scoring's speed-up from a second thread",
         cpu("threads", None),
         ratio("dlmfast", "dlmfast, two threads"),
         ">=",
         1.7,
     ),
     Target(
-        "`cpu` DiCo `select`, block 256: share of that `score`",
+        "DiCo's time for a block of 256, as a share of scoring it",
         cpu("decision", "fresh", policy="dico"),
         ratio("dlmfast select alone", "dlmfast score alone", 100),
         "<=",
@@ -122,7 +127,7 @@ TARGETS = [
         "%",
     ),
     Target(
-        "`cpu` sampled decision: time over a greedy one",
+        "The time to score and choose when sampling, over greedy",
         cpu("decision", "fresh", policy="threshold", rows=256),
         ratio("dlmfast sampled", "dlmfast"),
         "<=",
@@ -130,36 +135,43 @@ TARGETS = [
     ),
     *(
         Target(
-            f"CPU decode, {case}: time over its products alone, fastest {which}",
+            f"A decode's time over that of its matrix products alone ({case}; {which})",
             cpu("decode", case),
             over_products(*paths),
             "<=",
             1.15 if case == "dual cache" and "MKL" not in paths else 1.25,
-            limit=MKL if "MKL" in paths else "Most of the other time is attention.",
+            limit=MKL if "MKL" in paths else ROUND_THE_PRODUCTS,
         )
         for which, paths in PATHS.items()
         for case in ("no cache", "dual cache")
     ),
     Target(
-        "CPU decode, roberta-base: speed over the baseline",
+        "A roberta-base decode's speed over the plain loop's",
         cpu("decode", "masked LM"),
         ratio("baseline", "dlmfast"),
         ">=",
         1.3,
         limit="The encoder is transformers' own, and is most of a pass.",
     ),
-    Target("Memory for a step's logits and decision", cpu("memory", "logits"), value("dlmfast", 1e-6), "<=", 20, " MB"),
+    Target(
+        "A step's memory for 126,464-token logits and their scoring",
+        cpu("memory", "logits"),
+        value("dlmfast", 1e-6),
+        "<=",
+        20,
+        " MB",
+    ),
     Target("Peak memory with ten times the prompt", cpu("memory", "prompt"), ratio("long", "short"), "<=", 10),
     *(
         Target(
-            f"CPU decode at LLaDA-8B's width: int8 over fp32, {label}",
+            f"int8's speed over fp32 on {label}",
             cpu("int8", "decode", vectors=vectors),
             ratio("fp32", f"int8, {target}"),
             ">=",
             goal,
-            limit="Our product is about as fast as oneDNN's packed int8 one; the int8 table has both."
+            limit="dlmfast's int8 product is about as fast as oneDNN's."
             if "vnni" in target
-            else "Widened to 16 bits, an exact product takes two instructions where fp32 takes one on half the values.",
+            else "Without VNNI, an exact int8 product takes about as many instructions as an fp32 one.",
         )
         for label, vectors, target, goal in (
             ("AVX-512 with VNNI", "native", "avx512_vnni", 3.5),
@@ -169,7 +181,7 @@ TARGETS = [
     ),
     *(
         Target(
-            f"CPU decode at LLaDA-8B's width: bf16 over fp32, {label}",
+            f"bf16's speed over fp32 with {label}",
             cpu("int8", "decode", vectors=vectors),
             ratio("fp32", "bf16"),
             ">=",
@@ -177,10 +189,16 @@ TARGETS = [
         )
         for label, vectors in (("all instructions", "native"), ("AVX2", "avx2"))
     ),
-    Target("CPU product of 512 tokens: bf16 over fp32", cpu("int8", "bf16 product"), ratio("fp32", "bf16"), ">=", 0.9),
-    Target("KL from fp32 on SmolLM2-135M: int8 over Q8_0", cpu("int8", "kl"), ratio("int8", "Q8_0"), "<=", 1.5),
     Target(
-        "Peak memory of LLaDA-8B's shapes, loaded from disk as int8",
+        "bf16's speed over fp32 in a product of 512 tokens",
+        cpu("int8", "bf16 product"),
+        ratio("fp32", "bf16"),
+        ">=",
+        0.9,
+    ),
+    Target("int8's KL divergence from fp32, over Q8_0's", cpu("int8", "kl"), ratio("int8", "Q8_0"), "<=", 1.5),
+    Target(
+        "Peak memory of LLaDA-8B in int8",
         cpu("int8", "full size"),
         value("peak bytes", 1e-9),
         "<=",
@@ -189,7 +207,7 @@ TARGETS = [
     ),
     *(
         Target(
-            f"Throughput of the {way} with 16 clients, as a share of `LLM`'s",
+            f"The {way}'s throughput with 16 clients, as a share of `LLM`'s",
             cpu("server", "random model"),
             ratio("LLM", variant, 100),
             ">=",
@@ -207,15 +225,15 @@ TARGETS = [
         1.02,
     ),
     Target(
-        "Token rows computed for 8 samples of a 400-token prompt, 8 tokens each",
+        "The work for 8 samples of 8 tokens after one 400-token prompt",
         cpu("prefix", "samples"),
         value("rows"),
         "<",
         900,
-        "",
+        " token rows",
     ),
     Target(
-        "Qwen3-0.6B's shape: time to first text after a new 4,000-token prefix, over that after a known one",
+        "The speed-up to first text from a known 4,000-token prefix (two threads)",
         cpu("prefix", "first text"),
         ratio("new prefix", "known prefix"),
         ">=",
@@ -229,25 +247,32 @@ TARGETS = [
         10,
     ),
     *(
-        Target(f"{text}: speed over `{RELEASE}`", cpu("release", case, beside=RELEASE), SPEED_OVER_OTHER, ">=", goal)
+        Target(
+            f"The speed-up since release `{RELEASE}` in {text}",
+            cpu("release", case, beside=RELEASE),
+            SPEED_OVER_OTHER,
+            ">=",
+            goal,
+            limit=HOST if "host" in case else "",
+        )
         for text, case, goal in (
-            ("Qwen3-0.6B's shape, a stream's longest gap while a 4,000-token prompt arrives", "longest gap", 5),
-            ("The host's part of a step at batch 64", "host time, batch 64, 0 drafts", 3),
-            ("The host's part of a step at batch 64, with 3 drafts", "host time, batch 64, 3 drafts", 3),
-            ("A whole step of a one-layer toy model at batch 128", "toy step, batch 128", 1.6),
-            ("A whole step of a one-layer toy model at batch 1", "toy step, batch 1", 1),
-            ("4 layers of LLaDA-8B, int8, prompt 1,000, plain dual cache", "dual cache", 1),
+            ("a stream's longest pause for a 4,000-token prompt (Qwen3-0.6B's shape, two threads)", "longest gap", 5),
+            ("the engine's own CPU time for a step at batch 64", "host time, batch 64, 0 drafts", 3),
+            ("the engine's own CPU time for a step at batch 64 with 3 drafts", "host time, batch 64, 3 drafts", 3),
+            ("a one-layer model's step at batch 128", "toy step, batch 128", 1.6),
+            ("a one-layer model's step at batch 1", "toy step, batch 1", 1),
+            (f"a dual-cache decode on {WIDE}", "dual cache", 1),
         )
     ),
     Target(
-        f"4 layers of LLaDA-8B, int8, prompt 1,000: {BOTH_OPTIONS}",
+        f"{BOTH_OPTIONS}, on {WIDE}",
         cpu("opening", "decode"),
         ratio("plain", "both options"),
         ">=",
         1.9,
     ),
     Target(
-        "4 layers of LLaDA-8B, int8, `suffix_window=96`: time of the first block at `gen_length=4000`, over 256",
+        "A first block's time at `gen_length=4000` over that at 256, with `suffix_window=96` (two threads)",
         cpu("opening", "first block"),
         ratio("answer 4000", "answer 256"),
         "<=",
@@ -259,17 +284,17 @@ TARGETS = [
             ("peak memory", "process", value("peak bytes", 1e-9), " GB"),
             ("first text after a new system prompt", "new prompt", value("median seconds to first text"), " s"),
             ("first text after a known system prompt", "known prompt", value("median seconds to first text"), " s"),
-            ("tokens a second after a known system prompt", "known prompt", value("tokens a second"), ""),
+            ("speed after a known system prompt", "known prompt", value("tokens a second"), " tokens/s"),
         )
     ),
     *(
         Target(
-            f"H100 {model}, bf16, batch {batch}, {tokens_a_step} tokens a pass: tokens a second",
+            f"{model}'s speed in bf16 at batch {batch}, with {tokens_a_step} tokens a pass",
             gpu("throughput", "decode", model=model, weights="bf16", batch=batch, tokens_a_step=tokens_a_step),
             value("tokens a second"),
             ">=",
             goal,
-            "",
+            " tokens/s",
         )
         for model, batch, tokens_a_step, goal in (
             ("LLaDA2.0-mini", 1, 3, 700),
@@ -278,7 +303,7 @@ TARGETS = [
         )
     ),
     Target(
-        f"H100 LLaDA-8B, bf16, batch 16, prompt 1,000: {BOTH_OPTIONS}",
+        f"{BOTH_OPTIONS}, on LLaDA-8B (bf16, batch 16, a prompt of 1,000)",
         gpu("opening", "decode", model="LLaDA-8B", weights="bf16"),
         ratio("plain", "both options"),
         ">=",
@@ -286,7 +311,7 @@ TARGETS = [
     ),
     # A copy moves each byte twice.
     Target(
-        "H100 `score`, bf16, 4,096 rows: share of the copy bandwidth",
+        "Scoring's share of the copy bandwidth, for 4,096 positions in bf16",
         gpu("score", "headline", dtype="bfloat16"),
         ratio("copy", "dlmfast", 50),
         ">=",
@@ -295,7 +320,7 @@ TARGETS = [
     ),
     *(
         Target(
-            f"H100 `{policy}` decision, 32 rows, in a graph",
+            f"The time to score and choose by `{policy}`, for 32 positions in a graph",
             gpu("decision", "fresh", policy=policy, rows=32),
             value("dlmfast", 1e6),
             "<=",
@@ -305,7 +330,7 @@ TARGETS = [
         for policy in ("threshold", "factor")
     ),
     Target(
-        "H100 DiCo decision, block 256, with its copy to the host",
+        "The time to score and choose by DiCo, for 256 positions, with the copy to the host",
         gpu("decision", "fresh", policy="dico"),
         value("dlmfast", 1e6),
         "<=",
@@ -314,7 +339,7 @@ TARGETS = [
     ),
     *(
         Target(
-            f"H100 LLaDA-8B: a dual-cache step in {weights}",
+            f"LLaDA-8B's dual-cache step in {weights}",
             gpu("engine step", "step", model="LLaDA-8B", weights=weights),
             value("cached step", 1e3),
             "<=",
@@ -324,17 +349,15 @@ TARGETS = [
         for weights, goal in (("bf16", 6), ("int8", 4))
     ),
     Target(
-        "H100 LLaDA-8B: a decode at an unseen prompt length, over a seen one",
+        "LLaDA-8B's time at a new prompt length, over that at a known one",
         gpu("engine step", "unseen", model="LLaDA-8B", weights="bf16"),
         ratio("unseen", "seen"),
         "<=",
         1.05,
     ),
+    Target("LLaDA-8B's uncached step", gpu("steps", "none", model="LLaDA-8B"), value("step", 1e3), "<=", 32, " ms"),
     Target(
-        "H100 LLaDA-8B: an uncached step", gpu("steps", "none", model="LLaDA-8B"), value("step", 1e3), "<=", 32, " ms"
-    ),
-    Target(
-        "H100 LLaDA-8B, dual cache: TPS at batch 8 over batch 1",
+        "LLaDA-8B's tokens a second at batch 8 over batch 1, with the dual cache",
         gpu("decode", "batch", model="LLaDA-8B"),
         ratio("dlmfast", "batch 8", 8),
         ">=",
@@ -342,35 +365,34 @@ TARGETS = [
     ),
     *(
         Target(
-            f"{name} step's added work under a ten-field schema, over 3x `score`'s time plus 1 ms",
+            "A ten-field schema's added time in a step, over a budget of three scorings plus 1 ms",
             facts,
             lambda seconds: seconds["dlmfast"] / (3 * seconds["score"] + 1e-3),
             "<=",
             1,
         )
-        for name, facts in (
-            ("A CPU", cpu("constraint", "ten fields", dtype="float32")),
-            ("H100: a", gpu("constraint", "ten fields", dtype="bfloat16")),
+        for facts in (
+            cpu("constraint", "ten fields", dtype="float32"),
+            gpu("constraint", "ten fields", dtype="bfloat16"),
         )
     ),
     Target(
-        "Host time of a step at batch 1",
+        "The engine's own CPU time for a step at batch 1",
         cpu("engine", "host time"),
         value("step", 1e3),
         "<=",
         0.27,
         " ms",
-        limit="The goal is a time, and comes from another processor.",
+        limit=HOST,
     ),
     *(
         Target(
-            f"Lookahead, {case} with `{policy}`: fewer passes with three drafts",
+            f"The passes without lookahead over those with three drafts, on {case} with `{policy}`",
             cpu("lookahead", case, policy=policy),
             ratio("0", "3"),
             ">=",
             goal,
-            limit="The share of steps that commit what the step before ranked first or second. The goals come from "
-            "other inputs.",
+            limit="These targets were set on other inputs.",
         )
         for case, policy, goal in (
             ("Sudoku", "topk", 2.13),
@@ -379,7 +401,7 @@ TARGETS = [
         )
     ),
     Target(
-        'CPU decode: time with `lookahead="auto"` over that without',
+        'A decode\'s time with `lookahead="auto"` over that without',
         cpu("lookahead", "auto"),
         ratio("dlmfast", "no lookahead"),
         "<=",
@@ -387,7 +409,7 @@ TARGETS = [
     ),
     *(
         Target(
-            f"{family}, {k} of 32 tokens a step, fp32: speed over the upstream loop",
+            f"The speed of `{family}` over the plain loop's, with `topk:k={k}`",
             cpu("families", "decode", family=family, tokens_a_step=k),
             ratio("upstream loop", "dlmfast"),
             ">=",
@@ -397,16 +419,16 @@ TARGETS = [
         for family, k in (("a2d-qwen3-mdlm", 8), ("a2d-qwen3-bd3lm", 4), ("a2d-qwen3-bd3lm", 1), ("llada2", 8))
     ),
     Target(
-        "a2d-qwen3-bd3lm: a step after a prompt of 1,024 tokens, over one after 128",
+        "The time of an `a2d-qwen3-bd3lm` step after a prompt of 1,024 tokens, over that after 128",
         cpu("families", "step"),
         ratio("prompt 1024", "prompt 128"),
         "<=",
         1.35,
-        limit="Attention. The longer prompt adds a fifth to a step's arithmetic.",
+        limit="Attention to the longer prompt adds a fifth to a step's arithmetic.",
     ),
     *(
         Target(
-            f"`TransducedLM`, {what}: a byte without the model",
+            f"`TransducedLM`'s own time for a byte, {what}",
             cpu("transducer", case),
             value("byte", 1e3),
             "<=",
@@ -414,12 +436,12 @@ TARGETS = [
             " ms",
         )
         for what, case, goal in (
-            ("50,257 tokens", "50257 tokens", 10),
+            ("with 50,257 tokens", "50257 tokens", 10),
             ("through the Penn Treebank normaliser", "Penn Treebank", 20),
         )
     ),
     Target(
-        "`TransducedLM`: a byte near the 1,000th, over one near the first",
+        "`TransducedLM`'s time for a byte near the 1,000th, over one near the first",
         cpu("transducer", "50257 tokens"),
         ratio("late", "early"),
         "<=",

@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,11 +31,36 @@ def test_a_gpu_run_fills_in_the_gpu_targets():
 
     run = copy.deepcopy(store.read(ROOT / "benchmarks" / "results" / "cpu.json"))
     step = {"group": "engine step", "device": "cuda", "case": "step", "model": "LLaDA-8B", "weights": "bf16"}
-    run |= {"commit": "abc1234", "records": [{**step, "seconds": {"cached step": 0.008}}]}
+    run |= {"commit": "abc1234", "records": [{**step, "prompt": 1000, "seconds": {"cached step": 0.008}}]}
     run["hardware"]["gpu"] = "NVIDIA H100"
     page = dashboard.page({"gpu": run}, None)
-    assert "real GPU is `abc1234`, on NVIDIA H100" in page and "| at most 6 ms | 8 ms | **missed**" in page
+    assert "real GPU is `abc1234`, on NVIDIA H100" in page and "**8 ms**, against a target of at most 6 ms" in page
     assert "| at most 32 ms | not measured |" in page
+
+
+def test_a_gpu_run_opens_the_page_with_its_throughput_and_shows_a_steps_kernels():
+    import dashboard
+
+    run = copy.deepcopy(store.read(ROOT / "benchmarks" / "results" / "cpu.json"))
+    facts = {"device": "cuda", "model": "SDAR-8B", "weights": "bf16", "batch": 32, "prompt": 256, "answer": 256}
+    seconds = {"step": 0.01, "device busy": 0.0095, "host's gap": 0.0005}
+    run["hardware"]["gpu"] = "NVIDIA H100"
+    run["records"] = [
+        {"group": "throughput", "case": "decode", **facts, "tokens_a_step": 2, "values": {"tokens a second": 3210.4}},
+        {"group": "profile", "case": "step", **facts, "seconds": seconds, "kernels": {"matmul": 0.009, "scan": 5e-4}},
+    ]
+    comparisons, rest = dashboard.page({"gpu": run}, None).split("## Missed targets")
+    assert "| SDAR-8B | bf16 | 32 | 2 | 3,210 tokens/s |" in comparisons
+    assert "| at least 3,000 tokens/s | 3,210 tokens/s | met |" in rest
+    assert "| 10 ms | 9.5 ms | 500 µs | `matmul`: 9 ms<br>`scan`: 500 µs |" in rest
+
+
+def test_a_narrow_miss_is_not_rounded_to_its_goal():
+    from targets import Target
+
+    assert Target("The gain", {}, len, ">=", 1.74).describe_miss(1.7366) == (
+        "The gain: **1.737x**, against a target of at least 1.74x."
+    )
 
 
 def test_a_case_measured_again_replaces_its_figure_and_keeps_its_own_processor(tmp_path):
@@ -55,8 +81,10 @@ def test_a_case_measured_again_replaces_its_figure_and_keeps_its_own_processor(t
     assert [run["hardware"]["cpu"] for run in stored.values()] == ["Abacus", processor_name()]
     assert stored["cpu"]["records"] == [memory]
     page = dashboard.page(stored, None)
-    assert "| 9x | met | Abacus, `abc1234` |" in page
-    assert "| 0.2 ms | met |" in page and "| 0.2 ms | met | Abacus" not in page and "step: 5 ms" not in page
+    older, newer = (dashboard.where(run, "cpu") for run in stored.values())
+    tables = dict(re.findall(r"(?m)^On (.*):\n\n((?:\|.*\n)+)", page))
+    assert older.startswith("Abacus, commit `abc1234`") and set(tables) == {older, newer}
+    assert "| 9x | met |" in tables[older] and "| 0.2 ms | met |" in tables[newer] and "**5 ms**" not in page
 
 
 def test_overlapping_kernels_add_up_to_the_busy_time():
