@@ -1,1 +1,1 @@
-"""The one decode loop, and what is passed to it. docs/architecture.md has the map."""
+"""The engine: requests, their scheduling, and the KV cache. docs/architecture.md has the map."""

@@ -44,7 +44,7 @@ class Decision:
 
 
 class Policy(Protocol):
-    """A policy of your own. It may also have `needs`, a set of "logits", "kl" and "random". See docs/policies.md."""
+    """Your own policy. It may also have `needs`, a set of "logits", "kl" and "random". See docs/custom-policies.md."""
 
     def select(self, scores: Scores, state: RowState) -> Any:
         """Given one row's block, returns a `Decision`, or only the positions to commit."""
