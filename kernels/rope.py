@@ -1,4 +1,4 @@
-"""RoPE, fused with the norm of each head and the write to the KV cache. layer_reference.rope is its reference."""
+"""RoPE, fused with the norm of each head and the write to the KV cache. Backend.rope is its reference."""
 
 import torch
 import triton
