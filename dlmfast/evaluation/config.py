@@ -1,4 +1,4 @@
-"""A run's stored config: how one from an earlier release is read, and when two describe the same run."""
+"""A run's stored config: one spelling for each value, and when two describe the same run."""
 
 from __future__ import annotations
 
@@ -6,13 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..options import DecodeParams, EngineConfig, options_of, with_defaults
+from .upgrade import incomparable
 
 DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-# For the keys that release 0.1.0 did not store, the value that its runs had.
-_ADDED = {"quantize": None, "adapter_digest": None, "constraint": None, "grader": None, "grader_digest": None}
-# The keys for which that value is unknown. They are compared only if the stored config has them.
-_UNKNOWN = ("model_digest", "tokenizer_digest", "policy_digest", "family")
 # These change when a token is computed, and not which.
 _SCHEDULING = ("batch_size", "kv_cache_tokens", "max_batch_tokens", "prefix_caching")
 # A run may be resumed although these differ. `Folder` checks the number of questions.
@@ -32,12 +29,9 @@ def dtype_name(dtype: Any) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
-def filled(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A config of any release in today's form: with every option, and with one spelling for each value."""
-    config = _ADDED | {"stop_at_eos": stored.get("protocol") != "paper", "grader_version": 1} | dict(stored)
-    if "sampled_digest" not in config:
-        config["sampled_digest"] = config.pop("model_digest")
-    config |= with_defaults(config, DecodeParams, EngineConfig)
+def filled(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A config with every option, and with one spelling for each value."""
+    config = {**given, **with_defaults(given, DecodeParams, EngineConfig)}
     config["dtype"] = dtype_name(config["dtype"])
     config["cache"] = None if config["cache"] == "none" else config["cache"]
     config["top_p"] = None if config["top_p"] == 1 else config["top_p"]
@@ -46,12 +40,10 @@ def filled(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def changes(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
     """What makes two filled configs different runs, in words."""
-    ignored = {*_MAY_DIFFER, *(key for key in _UNKNOWN if key not in stored)}
-    if "model_digest" in stored:
-        ignored.add("sampled_digest")
+    ignored = {*_MAY_DIFFER, *incomparable(stored)}
     for name in ("policy", "grader"):
         # Equal content is one policy, however its parameters are spelled.
-        if config[f"{name}_digest"] is not None and stored.get(f"{name}_digest") == config[f"{name}_digest"]:
+        if config[f"{name}_digest"] is not None and stored[f"{name}_digest"] == config[f"{name}_digest"]:
             ignored.add(name)
     differing = [key for key in {**config, **stored} if key not in ignored and stored.get(key) != config.get(key)]
     names = {key: _NAMES.get(key, key.replace("_digest", " content")) for key in differing}

@@ -18,6 +18,8 @@ from typing import Any
 
 import xxhash
 
+from .upgrade import released_name
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # By module: its spec, which a reload replaces, and its source when it was first digested.
 _FIRST_SEEN: dict[str, tuple[ModuleSpec, str]] = {}
@@ -88,7 +90,7 @@ class Content:
         elif isinstance(value, Mapping):
             yield from ["mapping", *map(self.of, value.items())]
         elif isinstance(value, types.ModuleType):
-            yield value.__name__
+            yield released_name(value.__name__)
             yield from self.sources(_users_module(value.__name__, None))
         elif isinstance(value, type | types.FunctionType):
             yield from self._definition(value)
@@ -103,7 +105,7 @@ class Content:
 
     def _definition(self, value: Any) -> Iterator[str]:
         """Of a class or a function."""
-        yield f"{value.__module__}.{value.__qualname__}"
+        yield released_name(f"{value.__module__}.{value.__qualname__}")
         yield self.of([cell.cell_contents for cell in getattr(value, "__closure__", None) or ()])
         spec = _spec(value.__module__)
         if spec is not None and _is_library(spec):

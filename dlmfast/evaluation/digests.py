@@ -76,7 +76,7 @@ def of_tokenizer(tokenizer: Any) -> str:
 
 
 def sampled_of_folder(folder: Path) -> str:
-    """Of the two ends of each file. Release 0.1.0 stored only this, so its results are matched by it."""
+    """Of the two ends of each file. It matches a model with results that have no other digest."""
     state = hashlib.sha256()
     kinds = (".json", ".safetensors", ".bin", ".jinja")
     for path in sorted(path for path in folder.iterdir() if path.suffix in kinds and path.is_file()):

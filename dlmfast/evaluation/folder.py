@@ -23,27 +23,15 @@ import numpy as np
 from ..utils.checks import integer
 from ..utils.files import read_json, write_whole
 from ..utils.limits import MAX_DOCUMENT_LENGTH, MAX_QUESTIONS
-from .config import filled
-from .metrics import Totals, is_figure
+from .metrics import Totals
+from .schema import FORMAT_VERSION, RunFile, Summary, parse_sample, read
+from .upgrade import lacks_digests
 
 if TYPE_CHECKING:
     from .plan import Plan
 
-FORMAT_VERSION = 1
 RUN, SAMPLES, SUMMARY = "run.json", "samples.jsonl", "summary.json"
 SYNC_SECONDS = 2.0  # a written line survives a kill at once, and a power cut after this long
-
-
-def read_stored(path: Path, table: str = "config") -> dict[str, Any]:
-    """A JSON file of ours, which must hold this table."""
-    content = read_json(path, MAX_DOCUMENT_LENGTH)
-    if not isinstance(content, dict) or type(content.get("format_version")) is not int:
-        raise ValueError(f"{path} is not a result of dlmfast: it has no format_version")
-    if content["format_version"] > FORMAT_VERSION:
-        raise ValueError(f"{path} has format {content['format_version']}, from a later release; upgrade dlmfast")
-    if not isinstance(content.get(table), dict):
-        raise ValueError(f"{path} is damaged: it has no {table}")
-    return content
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -53,39 +41,31 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise ValueError(
             f"{folder} holds a {SAMPLES} with no {RUN}, so its settings are unknown; choose another folder"
         )
-    stored = read_stored(path)["config"]
-    try:
-        return filled(stored) | {"questions": integer("questions", stored["questions"], 1, MAX_QUESTIONS)}
-    except (LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: a field is missing or wrong ({error})") from None
+    return read(path, RunFile)["config"]
 
 
 def journals(path: Path) -> list[Path]:
     return [file for file in [path / SAMPLES, *sorted(path.glob("samples.[0-9]*.jsonl"))] if file.is_file()]
 
 
-def read_samples(file: Path) -> Iterator[tuple[int, int, dict[str, Any] | None]]:
-    """Each line's number, offset and sample, which is None if the line is damaged. An unfinished line is left out."""
+def read_samples(
+    file: Path, on_damage: Callable[[str], object] = lambda cause: None, rows: int = MAX_QUESTIONS
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each sample, after its offset. An unfinished line is left out, and so is a damaged one, after `on_damage`."""
     with file.open("rb") as stream:
         offset = 0
         for number, line in enumerate(iter(lambda: stream.readline(MAX_DOCUMENT_LENGTH), b""), 1):
             if len(line) == MAX_DOCUMENT_LENGTH:
                 raise ValueError(f"{file}, line {number} is longer than the limit of {MAX_DOCUMENT_LENGTH:,} bytes")
             if line.endswith(b"\n") and not line.isspace():
-                yield number, offset, _sample(line)
+                try:
+                    sample = parse_sample(line)
+                    integer("index", sample["index"], most=rows - 1)
+                except ValueError as error:
+                    on_damage(f"{file}, line {number} is damaged: {error}")
+                else:
+                    yield offset, sample
             offset += len(line)
-
-
-def _sample(line: bytes) -> dict[str, Any] | None:
-    """The sample, if it has every field that is read again later, each of the right type."""
-    try:
-        sample, totals = json.loads(line), Totals()
-        totals.add(sample)
-        traces = [(trace["text"], trace["weight"], trace["stopped"]) for trace in sample["all_traces"]]
-        whole = totals.plausible and all(type(text) is str and is_figure(weight) for text, weight, _ in traces)
-        return sample if whole and type(sample["index"]) is int and type(sample["correct"]) is bool else None
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
-        return None
 
 
 def replace_file(path: Path, chunks: Iterable[bytes]) -> None:
@@ -122,8 +102,6 @@ class Folder:
         self.hold()
         totals = Totals()
         if not (self.path / SUMMARY).exists() and not any(file.stat().st_size for file in journals(self.path)):
-            if (self.path / RUN).exists():
-                read_stored(self.path / RUN)  # refuses another program's file
             self.begin(plan.config)
             return np.zeros(self.rows, bool), totals
 
@@ -136,7 +114,7 @@ class Folder:
                 f"{self.path} holds a run with another configuration ({'; '.join(changes)}); nothing was changed. "
                 "Choose another folder"
             )
-        if "model_digest" not in stored and (plan.config["policy_digest"] or not plan.source.is_bundled):
+        if lacks_digests(stored) and (plan.config["policy_digest"] or not plan.source.is_bundled):
             warnings.warn(
                 f"{self.path} is from an earlier release, which stored only samples of the model and the policy's "
                 "name; those match, so both are taken to be unchanged",
@@ -146,22 +124,23 @@ class Folder:
 
     def begin(self, config: Mapping[str, Any]) -> None:
         """Marks the run as unfinished, under this config."""
-        self.write(RUN, {"format_version": FORMAT_VERSION, "config": config})
+        # Reading it first refuses another program's file.
+        before = read(self.path / RUN, RunFile) if (self.path / RUN).exists() else {}
+        self.write(RUN, before | {"format_version": FORMAT_VERSION, "config": config})
         (self.path / SUMMARY).unlink(missing_ok=True)
 
     def finished(self, totals: Totals) -> dict[str, Any] | None:
-        """The summary, if it is there, is whole, and sums up these samples."""
+        """The summary as it is stored, if it is there, is whole, and sums up these samples."""
         try:
-            summary = read_stored(self.path / SUMMARY)
+            summary = read(self.path / SUMMARY, Summary)
         except (ValueError, FileNotFoundError):
             return None
         for name, figure in totals.figures().items():
-            # Sums of floats depend on their order, and an earlier release lacks the last two figures.
-            stored = summary.get(name, figure if name in ("cut_off", "batch_sizes") else "absent")
-            close = isinstance(figure, float) and is_figure(stored)
-            if stored != figure and not close and name != "accuracy_interval":
+            # Sums of floats depend on their order.
+            if not isinstance(figure, float) and name != "accuracy_interval" and summary[name] not in (figure, None):
                 return None
-        return summary if journals(self.path) == [self.path / SAMPLES] else None
+        merged = journals(self.path) == [self.path / SAMPLES]
+        return read_json(self.path / SUMMARY, MAX_DOCUMENT_LENGTH) if merged else None
 
     @contextlib.contextmanager
     def journal(self, rank: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
@@ -198,7 +177,7 @@ class Folder:
                     if number < 0:
                         raise ValueError(f"question {index} is missing from {self.path}; the same command resumes")
                     opened[number].seek(offset)
-                    sample = json.loads(line := opened[number].readline())
+                    sample = parse_sample(line := opened[number].readline())
                     revised = revise(sample)
                     totals.add(revised or sample)
                     yield line if revised is None else json.dumps(revised).encode() + b"\n"
@@ -213,18 +192,19 @@ class Folder:
         replace_file(self.path / name, [json.dumps(content, indent=2).encode(), b"\n"])
 
     def _last_row(self) -> int:
-        samples = (sample for file in journals(self.path) for _, _, sample in read_samples(file))
-        return max((sample["index"] for sample in samples if sample), default=-1)
+        return max((sample["index"] for file in journals(self.path) for _, sample in read_samples(file)), default=-1)
 
     def _scan(self, add: Callable[[dict[str, Any]], None], warn: bool) -> np.ndarray:
         """For each data row, the journal and the offset of its sample, or -1."""
+
+        def on_damage(cause: str) -> None:
+            if warn:
+                warnings.warn(f"{cause}; its question is asked again", stacklevel=2)
+
         places = np.full((self.rows, 2), -1, np.int64)
         for number, file in enumerate(journals(self.path)):
-            for line, offset, sample in read_samples(file):
-                if sample is None or not 0 <= sample["index"] < self.rows:
-                    if warn:
-                        warnings.warn(f"{file}, line {line} is damaged; its question is asked again", stacklevel=2)
-                elif places[sample["index"], 0] < 0:  # a merge that was cut short leaves some twice
+            for offset, sample in read_samples(file, on_damage, self.rows):
+                if places[sample["index"], 0] < 0:  # a merge that was cut short leaves some twice
                     places[sample["index"]] = number, offset
                     add(sample)
         return places

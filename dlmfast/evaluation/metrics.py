@@ -24,11 +24,6 @@ _MEANS = ("mean_conf", "unique_answers", "consensus_strength")
 Z_95 = 1.959964  # the standard deviations that hold 95% of a normal distribution
 
 
-def is_figure(value: Any) -> bool:
-    """Whether a stored value can be a count, a time or a rate. NaN cannot."""
-    return type(value) in (int, float) and 0 <= value < 1e30
-
-
 def rates(counts: Mapping[str, Any]) -> dict[str, float | None]:
     return {name: counts[top] / counts[bottom] if counts[bottom] else None for name, (top, bottom) in _RATES.items()}
 
@@ -57,21 +52,17 @@ class Totals:
 
     def add(self, sample: Mapping[str, Any]) -> None:
         results = sample["metadata"]["results"]
-        if "cut_off" not in results:
-            # Release 0.1.0 did not count them. An answer that fills its whole budget had no end token.
-            full = [trace["num_tokens"] * results["traces"] == results["budget"] for trace in sample["all_traces"]]
-            results = results | {"cut_off": sum(full)}
         self.questions += 1
         self.correct += sample["correct"]
-        self.workers[int(results["worker"])] += 1
-        self.devices.add(str(results["device"]))
+        self.workers[results["worker"]] += 1
+        self.devices.add(results["device"])
         self.scores.update({name: int(passed) for name, passed in results["scores"].items()})
         if sample["error"]:
-            self.errors[str(sample["error"]["kind"])] += 1
+            self.errors[sample["error"]["kind"]] += 1
         if results["traces"]:
             self.decoded += 1
-            self.backends.add(str(results["backend"]))
-            self.batch_sizes.add(int(sample["metadata"]["config"]["batch_size"]))
+            self.backends.add(results["backend"])
+            self.batch_sizes.add(sample["metadata"]["config"]["batch_size"])
             self.least, self.greatest = min(self.least, results["min_conf"]), max(self.greatest, results["max_conf"])
             for name, total in self.sums.items():
                 self.sums[name] = None if total is None or results[name] is None else total + results[name]
@@ -80,13 +71,6 @@ class Totals:
     def accuracy(self) -> float:
         """A sample with an error counts as wrong."""
         return 100 * self.correct / max(self.questions, 1)
-
-    @property
-    def plausible(self) -> bool:
-        """Whether the samples that were added had a figure in every field. Only FLOPs may be unknown."""
-        figures = [total for name, total in self.sums.items() if total is not None or name not in FLOPS]
-        extremes = [self.least, self.greatest] if self.decoded else []
-        return all(map(is_figure, [*figures, *extremes, *self.scores.values()])) and type(self.sums["cut_off"]) is int
 
     @property
     def all_failed(self) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from . import metrics
-from .folder import FORMAT_VERSION
 from .plan import Plan
+from .schema import FORMAT_VERSION
 from .tasks.base import Question, Verdict
 
 TOP_VOTES = 5
@@ -69,7 +69,7 @@ def build_sample(
 
 def regraded(plan: Plan, stored: dict[str, Any]) -> dict[str, Any] | None:
     """A sample that an earlier version of the grader judged, as today's does. None if nothing changes."""
-    if stored["metadata"]["config"].get("grader_version", 1) == plan.task.grader_version or not stored["all_traces"]:
+    if stored["metadata"]["config"]["grader_version"] == plan.task.grader_version or not stored["all_traces"]:
         return None
     sample = copy.deepcopy(stored)
     # A trace of one token has that token's confidence as its weight, by any of DeepConf's scores.

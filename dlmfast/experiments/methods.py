@@ -57,7 +57,7 @@ class Method:
         """The 95% interval of the accuracy. A question that several seeds answered counts once."""
         if len(self.runs) == 1:
             return self.first.interval
-        questions = self.first.questions.count * len({str(run.config["data_digest"]) for run in self.runs})
+        questions = self.first.questions.count * len({run.config["data_digest"] for run in self.runs})
         low, high = wilson(min(self.point[1], 100) / 100 * questions, questions)
         return low, high
 
@@ -85,7 +85,7 @@ class Method:
         verdicts: dict[tuple[str, int], list[bool]] = {}
         for run in self.runs:
             for rank, correct in enumerate(run.verdicts or ()):
-                verdicts.setdefault((str(run.config["data_digest"]), rank), []).append(correct)
+                verdicts.setdefault((run.config["data_digest"], rank), []).append(correct)
         return {question: sum(each) / len(each) for question, each in verdicts.items()}
 
     def _values(self, figure: str) -> list[float]:
@@ -99,12 +99,12 @@ def pool(runs: Sequence[StoredRun]) -> list[Method]:
     """Gathers the runs that differ only in their seed."""
     methods = []
     codes = {
-        policy: dict.fromkeys(str(run.config["policy_digest"]) for run in group if run.config.get("policy_digest"))
+        policy: dict.fromkeys(run.config["policy_digest"] for run in group if run.config["policy_digest"])
         for policy, group in grouped(runs, lambda run: run.policy).items()
     }
 
     def code(run: StoredRun) -> str:
-        return f"code {str(run.config.get('policy_digest') or 'unknown')[:7]}" if len(codes[run.policy]) > 1 else ""
+        return f"code {(run.config['policy_digest'] or 'unknown')[:7]}" if len(codes[run.policy]) > 1 else ""
 
     def settings(run: StoredRun) -> tuple[Any, ...]:
         return run.setup, run.questions, run.lengths, run.policy, code(run), *run.options.items()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..evaluation.display import number
+from ..evaluation.upgrade import lacks_digests
 from ..sampling import policies
 from . import analysis
 from .methods import Method, grouped
@@ -109,12 +110,12 @@ def _section(setup: Setup, methods: list[Method], baselines: Baselines) -> Itera
 
 def _caveats(methods: list[Method]) -> Iterable[str]:
     runs = [run for method in methods for run in method.runs]
-    if 0 < (old := sum("model_digest" not in run.config for run in runs)) < len(runs):
+    if 0 < (old := sum(lacks_digests(run.config) for run in runs)) < len(runs):
         yield (
             f"{old} of these {len(runs)} runs come from an earlier release. It knew a model only by samples of its "
             "files and a policy only by its name, and its graders may differ."
         )
-    mixed = [run.folder for run in runs if isinstance(sizes := run.summary.get("batch_sizes"), list) and sizes[1:]]
+    mixed = [run.folder for run in runs if len(run.summary["batch_sizes"] or ()) > 1]
     if mixed:
         yield f"Resumed with another batch size, which affects the figures per second: {', '.join(mixed)}."
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from ..evaluation import config as configs
-from ..evaluation.folder import RUN, SAMPLES, SUMMARY, journals, read_samples, read_stored
-from ..evaluation.metrics import Totals, is_figure
-from ..sampling import policies
-from .sweep import INDEX, read_index
+from ..evaluation import schema, upgrade
+from ..evaluation.config import method_options
+from ..evaluation.folder import RUN, SAMPLES, SUMMARY, journals, read_config, read_samples
+from ..evaluation.metrics import Totals
+from .sweep import INDEX
 
 # The summary's figures that a report shows. Each may be null.
 FIGURES = (
@@ -35,12 +35,12 @@ class Setup:
     """Runs stand in one section of a report only if all of this is equal."""
 
     model: str
-    content: str  # the digests of the weights, the tokenizer and the adapter
     precision: str
     altered: bool  # whether the model was quantised or given an adapter
     protocol: str
     hardware: str
     batch_size: int
+    content: str = ""  # the digests of the weights, the tokenizer and the adapter
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def collect(roots: Sequence[str]) -> tuple[list[StoredRun], list[tuple[str, str]
         found = []
         for path in sorted(root.rglob(INDEX)):
             try:
-                entries = read_index(path)
+                entries = schema.read(path, schema.SweepIndex)["runs"]
             except (ValueError, OSError) as error:
                 problems.append((str(path.parent), str(error)))
                 continue
@@ -124,69 +124,52 @@ def collect(roots: Sequence[str]) -> tuple[list[StoredRun], list[tuple[str, str]
 
 def _read(folder: Path, failure: Any) -> StoredRun:
     if not (folder / SUMMARY).exists():
-        done = {sample["index"] for file in journals(folder) for _, _, sample in read_samples(file) if sample}
-        total = read_stored(folder / RUN)["config"].get("questions") if (folder / RUN).exists() else "its"
+        done = {sample["index"] for file in journals(folder) for _, sample in read_samples(file)}
+        total = read_config(folder)["questions"] if (folder / RUN).exists() else "its"
         progress = f"unfinished: {len(done)} of {total} questions are done" if done else "not started"
         raise Unfinished(f"failed: {failure}" + (f" ({progress})" if done else "") if failure else progress)
-    summary = read_stored(folder / SUMMARY)
-    try:
-        return _from_summary(folder, summary)
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise ValueError(f"{folder / SUMMARY} is damaged: a field is missing or wrong ({error})") from None
-
-
-def _from_summary(folder: Path, summary: dict[str, Any]) -> StoredRun:
-    config, model, hardware = configs.filled(summary["config"]), summary["model"], summary["hardware"]
+    summary = schema.read(folder / SUMMARY, schema.Summary)
+    config, model, hardware = summary["config"], summary["model"], summary["hardware"]
     devices = " + ".join(hardware["devices"]) + "".join(f", {name} back end" for name in hardware["backends"])
-    policies.split(summary["policy"])
-    low, high = map(_figure, summary["accuracy_interval"])
-    figures: dict[str, float | None] = {"accuracy": _figure(summary["accuracy"])}
-    figures |= {name: None if summary[name] is None else _figure(summary[name]) for name in FIGURES}
     setup = Setup(
-        model=str(model["name"]) + (f" + {Path(model['adapter']).name}" if model.get("adapter") else ""),
-        content=" ".join(filter(None, map(config.get, ("model_digest", "tokenizer_digest", "adapter_digest")))),
+        model=model["name"] + (f" + {Path(model['adapter']).name}" if model["adapter"] else ""),
         precision=str(model["precision"]) + (f" with {config['quantize']} weights" if config["quantize"] else ""),
         altered=bool(config["quantize"] or config["adapter_digest"]),
-        protocol=str(summary["protocol"]),
+        protocol=summary["protocol"],
         hardware=devices + (", no CUDA graphs" if config["graphs"] is False else ""),
-        batch_size=int(config["batch_size"]),
+        batch_size=config["batch_size"],
     )
-    counts = int(_figure(summary["questions"])), int(config["shots"]), bool(model["chat_template"])
+    counts = summary["questions"], config["shots"], model["chat_template"]
     names = ("data_digest", "prompt_digest", "grader", "grader_digest", "grader_timeout")
     return StoredRun(
         folder=str(folder),
         summary=summary,
         config=config,
         setup=setup,
-        questions=AskedQuestions(str(summary["task"]), *counts, *(str(config[name]) for name in names)),
-        lengths=(int(config["gen_length"]), int(config["block_length"])),
+        questions=AskedQuestions(summary["task"], *counts, *(str(config[name]) for name in names)),
+        lengths=(config["gen_length"], config["block_length"]),
         policy=summary["policy"],
-        options=configs.method_options(config),
-        seed=int(config["seed"]),
-        interval=(low, high),
-        figures=figures | {"errors": int(_figure(summary["errors"])), "cut_off": None},
+        options=method_options(config),
+        seed=config["seed"],
+        interval=tuple(summary["accuracy_interval"]),
+        figures={name: summary[name] for name in ("accuracy", *FIGURES, "errors")} | {"cut_off": None},
     )
 
 
-def _figure(value: Any) -> float:
-    if not is_figure(value):
-        raise ValueError(f"{value!r} is not a figure")
-    return float(value)
-
-
 def _add_samples(run: StoredRun, file: Path) -> None:
+    def refuse(cause: str) -> NoReturn:
+        raise ValueError(cause)
+
     if not file.exists():
-        raise ValueError(f"{SAMPLES} is missing")
+        refuse(f"{SAMPLES} is missing")
     verdicts, totals = {}, Totals()
-    for line, _, sample in read_samples(file):
-        if sample is None:
-            raise ValueError(f"line {line} of {SAMPLES} is damaged")
+    for _, sample in read_samples(file, refuse):
         verdicts[sample["index"]] = sample["correct"]
         totals.add(sample)
-    if len(verdicts) != run.questions.count or not verdicts:
-        raise ValueError(f"{SAMPLES} has {len(verdicts)} of {run.questions.count} questions")
-    if sum(verdicts.values()) != run.summary.get("correct"):
-        raise ValueError(f"{SAMPLES} and {SUMMARY} disagree on how many answers are correct")
+    if len(verdicts) != run.questions.count:
+        refuse(f"{SAMPLES} has {len(verdicts)} of {run.questions.count} questions")
+    if sum(verdicts.values()) != run.summary["correct"]:
+        refuse(f"{SAMPLES} and {SUMMARY} disagree on how many answers are correct")
     # By rank, since the same questions have other row numbers in a file that holds further splits.
     run.verdicts = [verdicts[index] for index in sorted(verdicts)]
     run.figures["cut_off"] = totals.sums["cut_off"]
@@ -194,15 +177,8 @@ def _add_samples(run: StoredRun, file: Path) -> None:
 
 def _join_models(runs: Sequence[StoredRun]) -> None:
     """Gives all runs of one model the same name and content, whatever path or release they came from."""
-    contents: dict[str, set[str]] = {}
-    for run in runs:
-        if run.setup.content:
-            contents.setdefault(str(run.config["sampled_digest"]), set()).add(run.setup.content)
     names: dict[str, str] = {}
-    for run in runs:
-        # An older run has only a sampled digest. It joins newer runs if that digest fits exactly one model.
-        fitting = contents.get(sampled := str(run.config["sampled_digest"]), set())
-        content = run.setup.content or (min(fitting) if len(fitting) == 1 else sampled)
+    for run, content in zip(runs, upgrade.model_contents([run.config for run in runs]), strict=True):
         run.setup = replace(run.setup, model=names.setdefault(content, run.setup.model), content=content)
 
 
@@ -210,10 +186,10 @@ def _join_generated(runs: Sequence[StoredRun]) -> None:
     """A seed also picks the generated puzzles and their shots, so runs of several seeds are made one question set."""
     first: dict[tuple[AskedQuestions, int], AskedQuestions] = {}
     for run in runs:
-        dataset = run.summary.get("dataset")
-        if isinstance(dataset, dict) and str(dataset.get("source")).startswith("generated with seed"):
+        dataset = run.summary["dataset"]
+        if dataset["source"].startswith("generated with seed"):
             joined = replace(run.questions, data="generated")
-            if run.questions.shots and not dataset.get("shots_file"):
-                joined = replace(joined, prompt=f"generated {dataset.get('system_file')}")
+            if run.questions.shots and not dataset["shots_file"]:
+                joined = replace(joined, prompt=f"generated {dataset['system_file']}")
             if first.setdefault((joined, run.seed), run.questions) == run.questions:
                 run.questions = joined

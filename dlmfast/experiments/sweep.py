@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..evaluation import schema, upgrade
 from ..evaluation.config import dtype_name
-from ..evaluation.folder import FORMAT_VERSION, RUN, SUMMARY, Folder, journals, read_stored
+from ..evaluation.folder import RUN, SUMMARY, Folder, journals, read_config
 from ..evaluation.metrics import Totals
 from ..evaluation.questions import GENERATED
 from ..evaluation.run import Run
@@ -78,13 +79,13 @@ def find_earlier(entries: Sequence[Entry], out: Path, file: str) -> dict[str, st
     That run has fewer questions, or stopped unfinished at another batch size, and neither this sweep nor another
     sweep file than `file` still lists it. A run stored under another spelling of its dtype keeps its folder.
     """
-    index = read_index(out / INDEX) if (out / INDEX).exists() else {}
+    index = _read_index(out)["runs"]
     free = {path.parent.name for path in out.glob(f"*/{RUN}")} - {entry.folder for entry in entries}
     variants = set()
     for name in free:
-        with contextlib.suppress(ValueError, OSError, LookupError, TypeError, OverflowError):  # a damaged run stays
-            config = read_stored(out / name / RUN)["config"]
-            variants.add((int(config["questions"]), int(config["batch_size"]), str(config["dtype"])))
+        with contextlib.suppress(ValueError, OSError):  # a damaged run stays
+            config = read_config(out / name)
+            variants.add((config["questions"], config["batch_size"]))
 
     earlier = {}
     for entry in [entry for entry in entries if not (out / entry.folder).exists()]:
@@ -104,29 +105,22 @@ def find_earlier(entries: Sequence[Entry], out: Path, file: str) -> dict[str, st
     return earlier
 
 
-def _earlier_names(entry: Entry, variants: Sequence[tuple[int, int, str]]) -> Iterator[tuple[str, int, str]]:
-    """The folders that this run would have had with each stored number of questions, batch size and dtype."""
-    settings = entry.settings
+def _earlier_names(entry: Entry, variants: Sequence[tuple[int, int]]) -> Iterator[tuple[str, int, str]]:
+    """The folders that this run would have had with each stored number of questions and batch size."""
+    settings, own = entry.settings, entry.loading.dtype
     generated = TASKS[settings.task].generates and settings.data is None
-    for questions, batch_size, dtype in variants:
-        fits = questions <= (settings.limit or (GENERATED if generated else questions))
-        if fits and dtype_name(dtype) == entry.loading.dtype:
+    dtypes = [dtype for dtype in (own, *upgrade.FOLDER_DTYPES) if dtype_name(dtype) == own]
+    for (questions, batch_size), dtype in itertools.product(variants, dtypes):
+        if questions <= (settings.limit or (GENERATED if generated else questions)):
             for limit in (settings.limit, questions, None):
                 yield entry.folder_with({"limit": limit, "batch_size": batch_size, "dtype": dtype}), batch_size, dtype
 
 
-def read_index(path: Path) -> dict[str, dict[str, Any]]:
-    """By folder: the run's `label`, its last `error`, and its `ablations` in each sweep file that has it."""
-    runs = read_stored(path, "runs")["runs"]
+def _read_index(out: Path) -> dict[str, Any]:
     try:
-        whole = all(
-            isinstance(name, str) for run in runs.values() for names in run["ablations"].values() for name in names
-        )
-    except (LookupError, TypeError, AttributeError):
-        whole = False
-    if not whole:
-        raise ValueError(f"{path} is damaged: a run's entry is incomplete")
-    return runs
+        return schema.read(out / INDEX, schema.SweepIndex) if (out / INDEX).exists() else {"runs": {}}
+    except ValueError as error:
+        raise ValueError(f"{error}. It holds no results: move it away, and the sweep writes a new one") from None
 
 
 @dataclass
@@ -187,33 +181,27 @@ class Sweep:
     def _open(self) -> list[str]:
         """Takes the folder, and writes the index. Returns each run's folder."""
         self.folder.hold()
-        path = self.folder.path / INDEX
-        file, before = Path(self.config_path).name, {}
-        try:
-            before = read_index(path) if path.exists() else {}
-        except ValueError as error:
-            raise ValueError(f"{error}. It holds no results: move it away, and the sweep writes a new one") from None
+        self.index = {"format_version": schema.FORMAT_VERSION} | _read_index(self.folder.path)
+        file, before = Path(self.config_path).name, self.index["runs"]
         for name, earlier in find_earlier(self.entries, self.folder.path, file).items():
             (self.folder.path / earlier).rename(self.folder.path / name)
         # Several sweep files may share a folder. A run is dropped only if no other file has it and it has no samples.
-        self.index = {
+        runs = self.index["runs"] = {
             name: run
             for name, run in before.items()
             if run["ablations"].keys() != {file} or state(self.folder.path / name) != "new"
         }
         for entry, label in zip(self.entries, labels(self.entries), strict=True):
-            ablations = before.get(entry.folder, {}).get("ablations", {}) | {file: sorted(entry.ablations)}
-            self.index[entry.folder] = {"label": label, "ablations": ablations, "error": None}
-        self._write()
+            run = before.get(entry.folder, {})
+            ablations = run.get("ablations", {}) | {file: sorted(entry.ablations)}
+            runs[entry.folder] = run | {"label": label, "ablations": ablations, "error": None}
+        self.folder.write(INDEX, self.index)
         return [entry.folder for entry in self.entries]
 
     def _record(self, entry: Entry, cause: str | None) -> None:
         if cause is not None:
-            self.index[entry.folder]["error"] = cause
-            self._write()
-
-    def _write(self) -> None:
-        self.folder.write(INDEX, {"format_version": FORMAT_VERSION, "runs": self.index})
+            self.index["runs"][entry.folder]["error"] = cause
+            self.folder.write(INDEX, self.index)
 
     def _say(self, line: str) -> None:
         if not self.workers.rank:

@@ -1,11 +1,14 @@
-"""Results that release 0.1.0 stored still open, report and resume.
+"""Results that earlier releases stored still open, report and resume.
 
-That release wrote all of stored/released, by the calls in calls.json. The runs named after a built-in task were then
-cut down to their first sample.
+The first release wrote all of stored/released, and the second all of stored/released-2, by the calls in each folder's
+calls.json. The runs named after a built-in task were then cut down to their first sample.
 """
 
+import contextlib
+import importlib
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,30 +16,37 @@ from evaluation_support import CHECKPOINTS, LLADA, cli, outcomes, read_rows, ref
 
 import dlmfast
 from dlmfast.evaluation import evaluate
+from dlmfast.experiments import methods, render, report, stored
 
-RELEASED = Path(__file__).parent / "stored" / "released"
-CALLS = json.loads((RELEASED / "calls.json").read_text())
-FINISHED = [name for name in CALLS if (RELEASED / "runs" / name / "summary.json").exists()]
+FIRST, SECOND = "released", "released-2"
+STORED = Path(__file__).parent / "stored"
+CALLS = json.loads((STORED / FIRST / "calls.json").read_text())
+FINISHED = [(path.parts[-4], path.parent.name) for path in sorted(STORED.glob("released*/runs/*/summary.json"))]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*earlier release")
 
 
+@pytest.fixture
+def release():
+    return FIRST
+
+
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
-    monkeypatch.syspath_prepend("inputs")
+def folder(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / release, tmp_path / "released"))
+    monkeypatch.syspath_prepend(STORED / release / "inputs")
 
 
 def run(name, **changes):
-    import stored_policy
-
-    call = CALLS[name] | changes
+    call = json.loads(Path("calls.json").read_text())[name] | changes
     if isinstance(model := call.get("model"), list):
         call["model"] = dlmfast.load(CHECKPOINTS / model[0], "cpu")
     elif model is not None:
         call["model"] = CHECKPOINTS / model
     if call.get("policy") == "OBJECT":
-        call["policy"] = stored_policy.Sure(0.8)
+        call["policy"] = importlib.import_module("stored_policy").Sure(0.8)
+    elif call.get("policy") == "HOLDER":
+        call["policy"] = importlib.import_module("users_code").Holder()
     return evaluate(out=f"runs/{name}", **call)
 
 
@@ -44,22 +54,25 @@ def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*.json*")}
 
 
-@pytest.mark.parametrize("name", FINISHED)
-def test_a_finished_run_opens_unchanged_and_a_cut_one_resumes(name):
+@pytest.mark.parametrize(("release", "name"), FINISHED)
+def test_a_finished_run_opens_unchanged_and_a_cut_one_resumes(release, name):
     before, whole, out = files("runs"), outcomes(f"runs/{name}"), Path("runs", name)
-    with pytest.warns(UserWarning, match="earlier release"):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         assert run(name) == json.loads((out / "summary.json").read_text())
     assert files("runs") == before
+    assert any("earlier release" in str(each.message) for each in caught) == (release == FIRST)
 
     (out / "summary.json").unlink()
     write_rows(out / "samples.jsonl", read_rows(out / "samples.jsonl")[:1])
     asked = []
     assert run(name, on_sample=asked.append, batch_size=1)["questions"] == 2
     assert len(asked) == 1 and outcomes(out) == whole
-    assert run(name, limit=3, on_sample=asked.append)["questions"] == 3 and len(asked) == 2
+    summary = run(name, limit=3, on_sample=asked.append, prefix_caching=False, max_batch_tokens=4096)
+    assert (summary["questions"], len(asked), summary["versions"]["dlmfast"]) == (3, 2, dlmfast.__version__)
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name not in FINISHED])
+@pytest.mark.parametrize("name", [name for name in CALLS if (FIRST, name) not in FINISHED])
 def test_an_interrupted_run_of_each_task_resumes(name):
     (first,), asked = read_rows(f"runs/{name}/samples.jsonl"), []
     assert run(name, on_sample=asked.append)["questions"] == 1 + len(asked)
@@ -69,12 +82,15 @@ def test_an_interrupted_run_of_each_task_resumes(name):
     )
 
 
+@pytest.mark.parametrize("release", [FIRST, SECOND])
 def test_other_settings_are_still_refused():
     for changes, message in [
         ({"model": "dream-tiny"}, "model content"),
         ({"quantize": "int8"}, "quantize is None there"),
         ({"stop_at_eos": False}, "stop_at_eos is True there"),
         ({"banned_ids": [3]}, "banned_ids"),
+        ({"suffix_window": 2}, "suffix_window is None there"),
+        ({"refresh_every": 2}, "refresh_every is 1 there"),
     ]:
         with pytest.raises(ValueError, match=message):
             run("folder", **changes)
@@ -101,6 +117,17 @@ def test_old_and_new_runs_of_one_model_share_a_report(capsys):
     assert "damaged" not in cli(capsys, "report", "runs", "sweep").out
 
 
+@pytest.mark.parametrize("release", [SECOND])
+def test_the_second_release_is_not_taken_for_the_first(capsys):
+    evaluate("sudoku", out="runs/new", limit=2, policy="topk")
+    runs, problems = stored.collect(["runs", "sweep"])
+    assert not problems and len(runs) == len(list(Path().rglob("summary.json")))
+    assert {run.summary["versions"]["dlmfast"] for run in runs} == {"0.1.0", dlmfast.__version__}
+    assert len({run.setup.content for run in runs if run.setup.model == "bundled"}) == 1
+    assert "earlier release" not in cli(capsys, "report", "runs/new", "runs/folder").out
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
 def test_a_sweep_finds_its_folders(capsys):
     before, command = files("sweep"), ["sweep", "inputs/grid.toml", "--out", "sweep"]
     for flags in ([], ["--set", "dtype=float32"]):
@@ -112,6 +139,77 @@ def test_a_sweep_finds_its_folders(capsys):
     assert samples.read_bytes().startswith(
         next(content for path, content in before.items() if path.name == samples.name)
     )
+
+
+def test_a_sweep_that_was_resumed_keeps_its_folder(capsys):
+    (summary,), command = Path("sweep").glob("*/summary.json"), ["sweep", "inputs/grid.toml", "--out", "sweep"]
+    summary.unlink()
+    assert cli(capsys, *command).status == 0
+    assert "finished already" in cli(capsys, *command).err
+    assert list(Path("sweep").glob("*/summary.json")) == [summary]
+
+
+@contextlib.contextmanager
+def edited(path):
+    """A JSON file's content, or the first sample, which is written back."""
+    rows = read_rows(path) if path.suffix == ".jsonl" else [json.loads(path.read_text())]
+    yield rows[0]
+    write_rows(path, rows)
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+def test_unknown_fields_survive(capsys):
+    note = {"note": ["mine", "\udcff"]}
+    with edited(Path("sweep/sweep.json")) as index:
+        ((name, entry),) = index["runs"].items()
+        index |= note
+        entry |= note
+    for file in ("run.json", "samples.jsonl", "summary.json"):
+        with edited(Path("sweep", name, file)) as record:
+            record |= note
+    assert stored.collect(["sweep"])[0][0].summary["note"] == note["note"]
+    Path("sweep", name, "summary.json").unlink()
+    assert cli(capsys, "sweep", "inputs/grid.toml", "--out", "sweep").status == 0
+    index, run_file = (json.loads(Path("sweep", file).read_text()) for file in ("sweep.json", f"{name}/run.json"))
+    records = [index, index["runs"][name], run_file, read_rows(f"sweep/{name}/samples.jsonl")[0]]
+    assert [record["note"] for record in records] == [note["note"]] * 4
+
+
+def test_text_that_is_not_unicode_is_no_damage():
+    with edited(Path("runs/bundled/summary.json")) as summary:
+        summary["model"]["name"] = "caf\udce9"  # how Python reads a Latin-1 path
+    with edited(Path("runs/bundled/samples.jsonl")) as sample:
+        sample["all_traces"][0]["text"] = "\ud83d"
+    (found,), problems = stored.collect(["runs/bundled"])
+    assert (found.setup.model, problems) == ("caf\udce9", [])
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+@pytest.mark.parametrize(
+    ("file", "field", "value", "message"),
+    [
+        ("run.json", "config.questions", ..., "run.json is damaged: config.questions is missing"),
+        ("run.json", "config.top_p", 7, "run.json is damaged: top_p must be a number in (0, 1], not 7"),
+        ("summary.json", "tps", float("nan"), "summary.json is damaged: tps is nan"),
+        ("summary.json", "policy", "topk:k", "summary.json is damaged: policy is 'topk:k'"),
+        ("summary.json", "hardware.devices", ["a\n\udcff", 1], "summary.json is damaged: hardware.devices.1 is 1"),
+        ("samples.jsonl", "correct", 1, "samples.jsonl, line 1 is damaged: correct is 1"),
+        ("samples.jsonl", "metadata.results.tokens", "9\n", "line 1 is damaged: metadata.results.tokens is '9\\n'"),
+        ("samples.jsonl", "metadata.results.mean_conf", None, "mean_conf is null"),
+        ("../sweep.json", "runs", [], "sweep.json is damaged: runs is []"),
+    ],
+)
+def test_damage_is_named_by_file_and_field(file, field, value, message):
+    (folder,) = (path.parent for path in Path("sweep").glob("*/run.json"))
+    with edited(folder / file) as table:
+        *parents, name = field.split(".")
+        for parent in parents:
+            table = table[parent]
+        table.pop(name) if value is ... else table.update({name: value})
+    if file == "run.json":
+        (folder / "summary.json").unlink()
+    ((_, cause),) = stored.collect(["sweep", "runs/bundled"])[1]
+    assert message in cause and "\n" not in cause
 
 
 def damaged_copies(document):
@@ -126,8 +224,6 @@ def damaged_copies(document):
 
 @pytest.mark.parametrize("name", ["summary.json", "samples.jsonl"])
 def test_no_damaged_field_crashes_a_report(name):
-    from dlmfast.experiments import methods, render, report, stored
-
     shutil.copytree("runs/bundled", "two/whole")
     path = Path(shutil.copytree("runs/bundled", "two/damaged"), name)
     first, *rest = [path.read_text()] if name == "summary.json" else path.read_text().splitlines()

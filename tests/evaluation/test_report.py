@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 
 from dlmfast.experiments import analysis
 
-# Written by release 0.1.0. Later releases must open it as it is.
+# Written by the first release. Later releases must open it as it is.
 STORED = Path(__file__).parent / "stored" / "format-1"
 
 
@@ -184,8 +184,9 @@ def test_published_figures_stand_only_beside_the_same_settings(store, capsys, tm
 def test_what_is_not_whole_is_named(store, capsys, tmp_path):
     policies = ["topk", "dico", "factor", "margin", "threshold", "topk:k=2", "topk:k=3"]
     _, cut, torn, wrong, later, short, _ = [store(f"run{n}", policy, [1, 0, 1]) for n, policy in enumerate(policies)]
+    config = json.loads((cut / "summary.json").read_text())["config"] | {"questions": 9}
     (cut / "summary.json").unlink()
-    (cut / "run.json").write_text(json.dumps({"format_version": 1, "config": {"questions": 9}}))
+    (cut / "run.json").write_text(json.dumps({"format_version": 1, "config": config}))
     (torn / "summary.json").write_text('{"format_version": 1, "ta')
     (wrong / "summary.json").write_text((wrong / "summary.json").read_text().replace('"tps":', '"tps": "x", "_":'))
     (later / "summary.json").write_text('{"format_version": 2}')
@@ -194,7 +195,7 @@ def test_what_is_not_whole_is_named(store, capsys, tmp_path):
     (tmp_path / "sweep.json").write_text(json.dumps(index))
     result = cli(capsys, "report", tmp_path)
     problems = {Path(row[0]).name: row[1] for row in rows(result.out) if len(row) == 2}
-    expected = {"run1": "3 of 9 questions", "run2": "not valid JSON", "run3": "'x' is not a figure", "run4": "upgrade"}
+    expected = {"run1": "3 of 9 questions", "run2": "not valid JSON", "run3": "tps is 'x'", "run4": "upgrade"}
     for name, cause in (expected | {"run5": "2 of 3 questions", "planned": "not started"}).items():
         assert cause in problems[name] and name in result.err
     assert [row["policy"] for row in spreadsheet(tmp_path / "report")] == ["topk", "topk:k=2", "topk:k=3"]
