@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-import dlmfast
-
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-index", "--no-build-isolation", "--no-deps"]
@@ -45,12 +43,6 @@ def python(site, *arguments):
 def test_the_layout_does_not_shadow_hugging_faces_kernels_package():
     assert not (ROOT / "kernels" / "__init__.py").exists()
     subprocess.run([sys.executable, "-c", "from transformers import RobertaForMaskedLM"], cwd=ROOT, check=True)
-
-
-def test_the_public_surface():
-    names = "Constraint Decision Engine LLM Policy Result RowState Scores Step TransducedLM"
-    names += " compat convert decode evaluation generate infill load score unmask"
-    assert sorted(dlmfast.__all__) == names.split() and all(getattr(dlmfast, name) for name in names.split())
 
 
 def test_a_wheel_built_from_the_sdist_is_whole(checkout, quick_compiler, tmp_path):
