@@ -117,8 +117,10 @@ def _earlier_names(entry: Entry, variants: Sequence[tuple[int, int]]) -> Iterato
 
 
 def _read_index(out: Path) -> dict[str, Any]:
+    if not (out / INDEX).exists():
+        return {"format_version": schema.FORMAT_VERSION, "runs": {}}
     try:
-        return schema.read(out / INDEX, schema.SweepIndex) if (out / INDEX).exists() else {"runs": {}}
+        return schema.read(out / INDEX, schema.SweepIndex)
     except ValueError as error:
         raise ValueError(f"{error}. It holds no results: move it away, and the sweep writes a new one") from None
 
@@ -181,7 +183,7 @@ class Sweep:
     def _open(self) -> list[str]:
         """Takes the folder, and writes the index. Returns each run's folder."""
         self.folder.hold()
-        self.index = {"format_version": schema.FORMAT_VERSION} | _read_index(self.folder.path)
+        self.index = _read_index(self.folder.path)
         file, before = Path(self.config_path).name, self.index["runs"]
         for name, earlier in find_earlier(self.entries, self.folder.path, file).items():
             (self.folder.path / earlier).rename(self.folder.path / name)
