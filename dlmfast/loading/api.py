@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..compat.dream import diffusion_generate
+import dlmfast
+
 from ..models.architecture import read_architecture
 from ..models.families import FAMILIES, family_of
 from ..models.info import unwrap
@@ -35,8 +36,10 @@ DTYPES = {
 
 
 class DreamTransformer(Transformer):
-    # Here and not in the model file, which must not import the decoder.
-    diffusion_generate = diffusion_generate
+    def diffusion_generate(self, inputs: Any = None, generation_config: Any = None, **kwargs: Any) -> Any:
+        """`dlmfast.compat.dream.diffusion_generate` on this model, since the official class has it as a method."""
+        # Looked up by its public name at the call, so that loading a model needs no decoder.
+        return dlmfast.compat.dream.diffusion_generate(self, inputs, generation_config, **kwargs)
 
 
 def load(
