@@ -153,6 +153,11 @@ def test_constraints(llm):
     assert (full.text, full.finish_reason) == ("é", "stop")
 
 
+def test_a_constrained_answer_ends_at_the_tokenizers_end_token_if_no_other_is_named(llm):
+    (output,) = llm.generate("a", choices=["7"], gen_length=8, eos_id=[])
+    assert (output.text, output.token_ids) == ("7", llm.tokenizer("7")["input_ids"])
+
+
 def test_content_parts_and_the_developer_role(llm):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     given = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts, "name": "Ann"}]

@@ -28,7 +28,7 @@ def test_flags_give_checked_keywords():
     arguments = parse("--banned-ids 5 3,9 --banned-ids 3 --eos-id 2 --no-stop-at-eos --lookahead auto --top-p 1")
     expected = {"banned_ids": (3, 5, 9), "eos_id": (2,), "stop_at_eos": False, "lookahead": "auto", "top_p": 1.0}
     assert flags.given(arguments, DecodeParams, EngineConfig) == expected
-    assert parse("--model bundled").model is None
+    assert flags.is_bundled(parse("--model bundled")) and flags.is_bundled(parse(""))
     with pytest.raises(ValueError, match="top_k must be an integer of at least 1"):
         flags.given(parse("--top-k 0"), DecodeParams)
 

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator
 
 from .. import bundled
-from ..options import DecodeParams, EngineConfig
 from ..sampling import policies
 from ..text.prompts import PromptEncoder, read_stops
 from ..utils.files import decode_lines
 from ..utils.text import printable
+from ..views.pieces import Pieces
 from . import options, text_options
 
 HELP = "Type a message. /clear starts a new conversation, Ctrl-C drops an answer, and /exit or Ctrl-D leaves."
@@ -26,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    text_options.check_system(arguments)
+    text_options.check_readable(arguments)
     conversation = _Conversation(arguments)
     interactive = sys.stdin.isatty()
     if interactive:
         example = f"\nThe bundled model reads a 4x4 Sudoku, such as {bundled.EXAMPLE}. --model names another."
-        print(HELP + (example if arguments.model is None else ""), file=sys.stderr)
+        print(HELP + (example if options.is_bundled(arguments) else ""), file=sys.stderr)
     for line in _typed_lines() if interactive else decode_lines(sys.stdin.buffer, "stdin"):
         message = line.strip()
         if message in ("/exit", "/quit"):
@@ -70,19 +70,12 @@ class _Conversation:
         self.keywords["policy"] = arguments.policy and policies.resolve(arguments.policy)
         self.opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
         self.messages = self.opening
-        config = options.given(arguments, EngineConfig)
-
-        from ..engine.engine import Engine
-        from ..text.text_engine import TextEngine
-        from ..views.pieces import Pieces
-
-        model, tokenizer = options.load_model(arguments)
+        self.engine = text_options.load_engine(arguments)
+        tokenizer = self.engine.tokenizer
         if not tokenizer.chat_template:
             raise ValueError(f"{arguments.model} has no chat template; use `dlmfast generate`, or an instruct model")
-        self.engine, self.encoder = TextEngine(Engine(model, **config), tokenizer), PromptEncoder(tokenizer)
-        self.engine.check(self.keywords)
-        text_options.say_if_uncached(arguments, self.engine.engine)
-        self.pieces = Pieces.of(tokenizer, self.engine.engine.info, DecodeParams(**self.keywords))
+        self.encoder, self.pieces = PromptEncoder(tokenizer), Pieces(tokenizer, self.engine.resolve(self.keywords))
+        text_options.say_if_uncached(arguments, self.engine)
 
     def clear(self) -> None:
         self.messages = self.opening

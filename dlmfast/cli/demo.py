@@ -9,9 +9,11 @@ import time
 from typing import Any
 
 from .. import bundled
-from ..utils import text
+from ..text.prompts import PromptEncoder
 from ..utils.checks import integer
 from ..utils.limits import MAX_QUESTIONS
+from ..utils.text import printable
+from ..views.pieces import Pieces
 from . import options
 
 POLICIES = ("topk", "threshold", "factor", "dico")
@@ -29,10 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     limit = integer("--limit", arguments.limit, 1, MAX_QUESTIONS)
-    if arguments.model is None and arguments.device == "auto":
+    is_bundled = options.is_bundled(arguments)
+    if is_bundled and arguments.device == "auto":
         arguments.device = "cpu"  # a GPU would spend longer compiling its kernels than this model needs in all
     model, tokenizer = options.load_model(arguments)
-    length = bundled.SUDOKU_LENGTH if arguments.model is None else GEN_LENGTH
+    length = bundled.SUDOKU_LENGTH if is_bundled else GEN_LENGTH
     shapes = model.arch.shapes().values() if hasattr(model, "arch") else [each.shape for each in model.parameters()]
     size = sum(map(math.prod, shapes))
     print(f"A masked diffusion model of {size:,} parameters is given this Sudoku (0 is a blank):\n")
@@ -49,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"{policy:<12}{summary['accuracy']:9.1f}%{speed_up:10.2f}{per_pass:13.2f}{speed:10.0f}{summary['cut_off']:9}"
         )
     print("\nTokens are those of the answers, without padding. Speed-up is tokens/s over topk's, in the fastest run.")
-    if arguments.model is None:
+    if is_bundled:
         print("A model this small says nothing of 8B ones, where the default, dico, is reported to do best.")
         print('See "Which policy?" in docs/policies.md, or run this with --model.')
     return 0
@@ -78,23 +81,22 @@ def _compare(model: Any, tokenizer: Any, length: int, limit: int) -> dict[str, d
 def _solve(model: Any, tokenizer: Any, length: int) -> None:
     from rich.console import Console
 
-    from ..engine.api import decode
     from ..engine.result import Step
-    from ..models.info import describe
+    from ..text.completion import Completion
+    from ..text.text_engine import TextEngine
     from ..views import live
-    from ..views.pieces import Pieces
 
     steps: list[Step] = []
-    info, prompt = describe(model, model.device), text.encode(tokenizer, bundled.sudoku_prompt(bundled.EXAMPLE))
-    result = decode(model, prompt, length, policy="dico", on_step=steps.append)
-    tokens = result.tokens[0].tolist()
-    print(f"DiCo took {len(steps)} forward passes and {result.seconds * 1e3:,.0f} ms", end="")
+    prompt = PromptEncoder(tokenizer).question(bundled.sudoku_prompt(bundled.EXAMPLE))
+    completion = Completion(prompt, {"gen_length": length, "policy": "dico"})
+    TextEngine(model, tokenizer).run([completion], lambda each: steps.append(each.request.last_step()))
+    print(f"DiCo took {len(steps)} forward passes and {completion.result.seconds * 1e3:,.0f} ms", end="")
     if not sys.stdout.isatty():
-        print(f":\n\n{text.printable(text.to_text(tokenizer, text.before_end(tokens, info.end_ids)))}")
+        print(f":\n\n{printable(completion.text)}")
         return
     print(". Replayed:\n")
-    pieces = Pieces(tokenizer, info.mask_id or 0, info.end_ids)
-    breaks = [position for position, token in enumerate(tokens) if pieces[token] == "\n"]
+    pieces = Pieces(tokenizer, completion.request.params)
+    breaks = [at for at, token in enumerate(completion.result.tokens[0].tolist()) if pieces[token] == "\n"]
     with live.watch(Console(), pieces, breaks) as show:
         for step in steps:
             show(step)

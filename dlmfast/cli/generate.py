@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import bundled
-from ..options import DEFAULT_POLICY, DecodeParams, EngineConfig
 from ..sampling import policies
-from ..text.prompts import Prompt, build_constraint, read_stops
-from ..utils import text
+from ..text.prompts import Prompt, PromptEncoder, build_constraint, read_stops
 from ..utils.files import parse_json, read_json
+from ..utils.text import printable
+from ..views.pieces import Pieces
+from ..views.trace import TraceRecorder, write_page
 from . import options, text_options
 from .prompts import read_prompt_file
 
@@ -46,18 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     prompts, keywords = _prompts(arguments), text_options.request_options(arguments)
     _check_flags(arguments, len(prompts))
-    if arguments.model is None:
-        prompts, gen_length = _for_bundled_model(arguments, prompts)
-        keywords = {"gen_length": gen_length} | keywords
     chosen: dict[str, Any] = {name: policies.resolve(name) for name in arguments.policy or []}
 
-    batch = _Batch(arguments, [prompt for _, prompt in prompts], keywords)
+    batch = _Batch(arguments, prompts, keywords)
     for name, policy in (chosen or {batch.default_policy: None}).items():
         batch.decode_and_print(name, policy, separate=len(prompts) > 1 or len(chosen) > 1)
     if arguments.trace:
-        from ..views.trace import write_page
-
-        write_page(arguments.trace, arguments.model or bundled.NAME, prompts[0][1], batch.traces)
+        write_page(arguments.trace, arguments.model, batch.texts[0], batch.traces)
     return 0
 
 
@@ -69,33 +65,24 @@ def _prompts(arguments: argparse.Namespace) -> list[tuple[str, str]]:
         return [("", arguments.prompt)]
     source = arguments.file or arguments.prompt
     prompts = read_prompt_file(source or "-") if source or (sys.stdin and not sys.stdin.isatty()) else []
-    if not prompts and (source or arguments.model):
+    if not prompts and (source or not options.is_bundled(arguments)):
         raise ValueError(f"{source} holds no prompt" if source else "no prompt: give PROMPT, --file, or lines on stdin")
     if not prompts:
         print(f"no prompt was given, so the bundled model solves the Sudoku {bundled.EXAMPLE}", file=sys.stderr)
     return prompts or [("", bundled.EXAMPLE)]
 
 
-def _for_bundled_model(
-    arguments: argparse.Namespace, prompts: list[tuple[str, str]]
-) -> tuple[list[tuple[str, str]], int]:
-    """The prompts in the form that the model was trained on, and a `gen_length` that holds each answer."""
-    if arguments.infill or not arguments.chat:
-        flag = "--infill" if arguments.infill else "--no-chat"
-        raise ValueError(f"the bundled model cannot read a prompt under {flag}; name another model with --model")
-    read, lengths = [], []
-    for place, prompt in prompts:
-        try:
-            prompt, length = bundled.read_prompt(prompt)
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}" if place else str(error)) from None
-        read.append((place, prompt))
-        lengths.append(length)
-    return read, max(lengths)
+def _encode(arguments: argparse.Namespace, encoder: PromptEncoder, place: str, prompt: str) -> Prompt:
+    try:
+        if arguments.infill:
+            return encoder.infill(prompt)
+        return encoder.question(prompt, arguments.system, arguments.chat)
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}" if place else str(error)) from None
 
 
 def _check_flags(arguments: argparse.Namespace, prompts: int) -> None:
-    text_options.check_system(arguments)
+    text_options.check_readable(arguments)
     for name in ("gen_length", "system", "stop", "regex", "json_schema", "choices") if arguments.infill else ():
         if getattr(arguments, name) is not None:
             flag = "--" + name.replace("_", "-")
@@ -120,26 +107,22 @@ def _read_schema(value: str | None) -> Any:
 class _Batch:
     """The loaded model and the encoded prompts, which each policy decodes in turn."""
 
-    def __init__(self, arguments: argparse.Namespace, prompts: list[str], keywords: dict[str, Any]) -> None:
-        self.arguments, self.prompts, self.stops = arguments, prompts, read_stops(arguments.stop)
-        config, schema = options.given(arguments, EngineConfig), _read_schema(arguments.json_schema)
+    def __init__(self, arguments: argparse.Namespace, prompts: list[tuple[str, str]], keywords: dict[str, Any]) -> None:
+        self.arguments, self.stops = arguments, read_stops(arguments.stop)
+        schema = _read_schema(arguments.json_schema)
+        self.engine = text_options.load_engine(arguments)
+        tokenizer = self.engine.tokenizer
 
-        from ..engine.engine import Engine
-        from ..text.text_engine import TextEngine
-        from ..views.pieces import Pieces
-
-        model, tokenizer = options.load_model(arguments)
-        self.engine = TextEngine(Engine(model, **config), tokenizer)
-        info = self.engine.engine.info
-        self.default_policy = info.decoding.policy or DEFAULT_POLICY
-        self.pieces = Pieces.of(tokenizer, info, DecodeParams(**keywords))
-        self.traces: list[dict[str, Any]] = []
+        encoder = PromptEncoder(tokenizer, is_bundled=options.is_bundled(arguments))
+        self.prompts = [_encode(arguments, encoder, place, prompt) for place, prompt in prompts]
+        self.texts = [each.rewritten or given for each, (_, given) in zip(self.prompts, prompts, strict=True)]
+        if suited := max(each.gen_length or 0 for each in self.prompts):
+            keywords = {"gen_length": suited} | keywords
         constraint = build_constraint(tokenizer, arguments.regex, schema, arguments.choices)
         self.keywords = keywords | {"constraint": constraint}
-        if arguments.infill:
-            self.ids = [text.encode_infill(tokenizer, prompt) for prompt in prompts]
-        else:
-            self.ids = [text.encode(tokenizer, prompt, arguments.system, arguments.chat) for prompt in prompts]
+        params = self.engine.resolve(self.keywords)
+        self.default_policy, self.pieces = params.policy, Pieces(tokenizer, params)
+        self.traces: list[dict[str, Any]] = []
 
     def decode_and_print(self, name: str, policy: Any, separate: bool) -> None:
         completions = self._completions(policy)
@@ -147,19 +130,19 @@ class _Batch:
         self._decode(name, completions)
         seconds = time.perf_counter() - started
 
-        committed = [int((each.result.order >= 0).sum()) for each in completions]
-        tps, backend = sum(committed) / seconds, completions[0].result.backend
+        committed = sum(each.committed for each in completions)
+        tps, backend = committed / seconds, completions[0].result.backend
         shared: dict[str, Any] = {"tps": tps, "seconds": seconds, "backend": backend}
-        records = [self._record(i, name, each, committed[i]) | shared for i, each in enumerate(completions)]
+        records = [self._record(i, name, each) | shared for i, each in enumerate(completions)]
         for record in records:
             if self.arguments.json:
                 print(json.dumps(record), flush=True)
             else:
-                print(text.printable(record["text"]), end="\n\n" if separate else "\n", flush=True)
+                print(printable(record["text"]), end="\n\n" if separate else "\n", flush=True)
 
         steps, forwards = (sum(record[key] for record in records) for key in ("steps", "forwards"))
-        figures = f"steps={steps} forwards={forwards} SRR={sum(committed) / forwards:.2f} TPS={tps:.1f}"
-        print(f"backend={backend} {figures} policy={text.printable(name)}", file=sys.stderr)
+        figures = f"steps={steps} forwards={forwards} SRR={committed / forwards:.2f} TPS={tps:.1f}"
+        print(f"backend={backend} {figures} policy={printable(name)}", file=sys.stderr)
         if cut := sum(record["finish_reason"] == "length" for record in records):
             text_options.warn_cut_off(completions[0].gen_length, cut, len(records))
 
@@ -169,15 +152,13 @@ class _Batch:
         kind = InfillCompletion if self.arguments.infill else Completion
         # Prompt i draws from seed + i, as row i of `decode` does.
         first = self.keywords.get("seed")
-        seeds = [None if first is None else first + i for i in range(len(self.ids))]
         return [
-            kind(Prompt(ids), self.keywords | {"policy": policy, "seed": seed}, self.stops)
-            for ids, seed in zip(self.ids, seeds, strict=True)
+            kind(prompt, self.keywords | {"policy": policy, "seed": None if first is None else first + i}, self.stops)
+            for i, prompt in enumerate(self.prompts)
         ]
 
     def _decode(self, name: str, completions: list[Completion]) -> None:
         from ..views import live
-        from ..views.trace import TraceRecorder
 
         recorder = TraceRecorder(name, self.pieces) if self.arguments.trace else None
         with live.watch_stderr(self.pieces, enabled=len(completions) == 1) as show:
@@ -189,21 +170,21 @@ class _Batch:
 
             self.engine.run(completions, on_step, progress=True)
         if recorder is not None:
-            given = [token != self.pieces.mask_id for token in self.ids[0]] if self.arguments.infill else None
+            given = [token != self.pieces.mask_id for token in self.prompts[0].ids] if self.arguments.infill else None
             self.traces.append(recorder.finish(completions[0].result, given))
 
-    def _record(self, index: int, policy: str, completion: Completion, committed: int) -> dict[str, Any]:
+    def _record(self, index: int, policy: str, completion: Completion) -> dict[str, Any]:
         output = completion.output
         assert output is not None
         return {
             "version": JSON_VERSION,
             "index": index,
-            "prompt": self.prompts[index],
+            "prompt": self.texts[index],
             "policy": policy,
             "text": output.text,
             "tokens": output.token_ids,
             "finish_reason": output.finish_reason,
             "steps": int(completion.result.steps[0]),
             "forwards": output.forwards,
-            "srr": committed / output.forwards,
+            "srr": completion.result.srr,
         }

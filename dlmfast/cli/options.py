@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from typing import Any
 
@@ -19,7 +18,7 @@ POLICY_HELP = (
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--model", type=_model, help="a folder, a name on the hub, or bundled (the default)")
+    group.add_argument("--model", default=bundled.NAME, help="a folder, a name on the hub, or bundled (the default)")
     add_flags(group, LoadConfig)
 
 
@@ -75,9 +74,8 @@ class _Ids(argparse.Action):
         setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), *ids])
 
 
-def _model(name: str) -> str | None:
-    """None stands for the bundled model. A folder of that name wins, as it does over a name on the hub."""
-    return None if name == "bundled" and not os.path.isfile(os.path.join(name, "config.json")) else name
+def is_bundled(arguments: argparse.Namespace) -> bool:
+    return arguments.model == bundled.NAME
 
 
 def quiet_transformers() -> None:
@@ -95,4 +93,4 @@ def load_model(arguments: argparse.Namespace) -> tuple[Any, Any]:
     from ..loading.api import load
 
     quiet_transformers()
-    return load(bundled.FOLDER if arguments.model is None else arguments.model, **given(arguments, LoadConfig))
+    return load(arguments.model, **given(arguments, LoadConfig))

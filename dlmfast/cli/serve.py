@@ -9,9 +9,8 @@ import os
 import socket
 import sys
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .. import bundled
 from ..options import EngineConfig
 from ..sampling import policies
 from ..utils.checks import integer
@@ -66,8 +65,9 @@ def run(arguments: argparse.Namespace) -> int:
         listener.listen()
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         # One line, because scripts wait for the first and read the address from it.
-        name, engine = printable(server.service.name), server.service.worker.engine.engine
-        print(f"serving {name} at {url}/v1 (Ctrl-C stops it); {describe_sizes(engine)}", file=sys.stderr, flush=True)
+        name, engine = printable(server.service.name), server.service.worker.engine
+        sizes = describe_sizes(engine.engine)
+        print(f"serving {name} at {url}/v1 (Ctrl-C stops it); {sizes}", file=sys.stderr, flush=True)
         text_options.say_if_uncached(arguments, engine)
         server.run([listener])
     return 0
@@ -93,22 +93,21 @@ def build_server(arguments: argparse.Namespace, api_key: str | None) -> Server:
     if arguments.max_model_len is not None:
         integer("--max-model-len", arguments.max_model_len, least=2, most=MAX_LENGTH)
 
-    from ..engine.engine import Engine
+    from ..models.info import describe
     from ..server.app import Server
     from ..server.service import Service
-    from ..server.sizing import serving_engine
+    from ..server.sizing import serving_config
     from ..server.worker import Worker
     from ..text.text_engine import TextEngine
 
     model, tokenizer = options.load_model(arguments)
-    # This engine never runs a pass. It checks requests, off the thread of the one that does.
-    unbounded: dict[str, Any] = config | {"kv_cache_tokens": 2**30}
-    checker = TextEngine(Engine(model, **unbounded), tokenizer)
-    checker.check(defaults)
-    length = arguments.max_model_len or min(checker.engine.info.max_length or MAX_SERVED_LENGTH, MAX_SERVED_LENGTH)
-    engine = TextEngine(serving_engine(model, config, length), tokenizer)
-    name = arguments.served_model_name or arguments.model or bundled.NAME
-    return Server(Service(Worker(engine, max_queue), checker, name, defaults, length), api_key)
+    info = describe(model, model.device)
+    length = arguments.max_model_len or min(info.max_length or MAX_SERVED_LENGTH, MAX_SERVED_LENGTH)
+    engine = TextEngine(model, tokenizer, **serving_config(model, info, config, length))
+    engine.resolve(defaults)  # a flag that every request would fail on is refused now
+    engine.engine.reserve_kv_cache()
+    name = arguments.served_model_name or arguments.model
+    return Server(Service(Worker(engine, max_queue), name, defaults, length), api_key)
 
 
 def _api_key(arguments: argparse.Namespace) -> str | None:

@@ -6,11 +6,11 @@ import argparse
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ..options import DecodeParams
+from ..options import DecodeParams, EngineConfig
 from . import options
 
 if TYPE_CHECKING:
-    from ..engine.engine import Engine
+    from ..text.text_engine import TextEngine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +18,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; may be repeated")
 
 
-def check_system(arguments: argparse.Namespace) -> None:
-    if arguments.system and arguments.model is None:
-        raise ValueError("the bundled model cannot read a system message; name another model with --model")
+def check_readable(arguments: argparse.Namespace) -> None:
+    """Refuses the flags that would give the bundled model a prompt of a form that it was not trained on."""
+    forms = {
+        "a system message": arguments.system,
+        "a prompt under --infill": getattr(arguments, "infill", False),
+        "a prompt under --no-chat": not getattr(arguments, "chat", True),
+    }
+    for form, asked in forms.items():
+        if asked and options.is_bundled(arguments):
+            raise ValueError(f"the bundled model cannot read {form}; name another model with --model")
+
+
+def load_engine(arguments: argparse.Namespace) -> TextEngine:
+    config = options.given(arguments, EngineConfig)
+
+    from ..text.text_engine import TextEngine
+
+    return TextEngine(*options.load_model(arguments), **config)
 
 
 def request_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -30,10 +45,10 @@ def request_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return keywords if arguments.gen_length is None else {"gen_length": arguments.gen_length} | keywords
 
 
-def say_if_uncached(arguments: argparse.Namespace, engine: Engine) -> None:
+def say_if_uncached(arguments: argparse.Namespace, engine: TextEngine) -> None:
     """The bundled model's answers are one short block, and a masked LM cannot have a cache, so they get no advice."""
-    info = engine.info
-    if arguments.model is not None and info.family and not info.decoding.block_causal and engine.kv_pool is None:
+    info, uncached = engine.info, engine.engine.kv_pool is None
+    if uncached and info.family and not info.decoding.block_causal and not options.is_bundled(arguments):
         print(
             "dlmfast: note: with no cache, every pass computes the whole prompt and answer; the approximation "
             '--cache dual --block-length 32 --suffix-window 96 is much faster (see "Going fast" in the manual)',

@@ -58,7 +58,7 @@ class Engine:
         extent = Extent(True, not runner.model.narrow) if isinstance(runner.model, WrappedModel) else Extent()
         drafts = make_lookahead(config.lookahead, runner.pool, runner.device)
         self._scheduler = Scheduler(config, mode, runner.pool, drafts, extent, PROMPT_ROWS[runner.device.type])
-        self._processor = Processor(self.info, self.backend, runner.pool, isinstance(runner.model, WrappedModel))
+        self.processor = Processor(self.info, self.backend, runner.pool, isinstance(runner.model, WrappedModel))
         self._launched: tuple[Plan, Pending | Exception] | None = None
         # An engine that keeps prefixes keeps its graphs too, and must leave them to the next one when it is dropped.
         weakref.finalize(self, runner.release).atexit = False
@@ -170,10 +170,7 @@ class Engine:
         priority = real("priority", priority, least=-np.inf)
         self._runner.wake()
         try:
-            sequence = self._processor.sequence(ids, params, infill, *sampling)
-            request = Request(
-                sequence, slice(0, len(sequence.tokens)) if infill else sequence.answer, self.backend.name
-            )
+            request = self.processor.request(ids, params, infill, *sampling)
             self._scheduler.add(request, priority)
         finally:
             if not self.busy:

@@ -46,6 +46,11 @@ class SlotTable:
     reused: int = 0  # how many of those another sequence computed
 
 
+def slot_bytes(model: Transformer) -> int:
+    arch = model.arch
+    return 2 * arch.layers * arch.kv_heads * arch.head_dim * model.dtype.itemsize
+
+
 class KVPool:
     def __init__(self, model: Transformer, max_tokens: int | None, size_step: int = 1) -> None:
         """The tensors' size is a multiple of `size_step`, where the limit allows."""
@@ -59,8 +64,7 @@ class KVPool:
 
     @property
     def slot_bytes(self) -> int:
-        arch = self.model.arch
-        return 2 * arch.layers * arch.kv_heads * arch.head_dim * self.model.dtype.itemsize
+        return slot_bytes(self.model)
 
     @property
     def allocated(self) -> int:

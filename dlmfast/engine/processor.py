@@ -1,7 +1,8 @@
-"""Checks a request against the model, fills in the model's defaults, and builds its `Sequence`."""
+"""Checks a request against the model, fills in the model's defaults, and builds its `Request`."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from ..models.info import ModelInfo
 from ..ops.buffers import Banned
 from ..ops.interface import Backend
-from ..options import DEFAULT_BLOCK_LENGTH, DEFAULT_POLICY, DecodeParams
+from ..options import DecodeParams, TokenIds
 from ..sampling import policies
 from ..sampling.policies.one_step import OneStep
 from ..sampling.policy_state import PolicyState
@@ -21,6 +22,7 @@ from ..utils.limits import MAX_LENGTH
 from .blocks import BlockGrid
 from .kv_pool import KVPool
 from .prompts import check_ids, read_prompts
+from .request import Request
 from .sequence import Sequence
 
 
@@ -32,7 +34,33 @@ class Processor:
         self.rule: Any = None
         self.count = self.longest = 0
 
-    def sequence(
+    def resolve(self, params: DecodeParams) -> DecodeParams:
+        """The options that a request is decoded with. Raises ValueError if no prompt could be decoded with them.
+
+        The policy, the blocks, the mask and the end tokens are filled in from the model. A constraint is bound to
+        them, which is slow and cached. This changes no state, so any thread may call it while the engine steps.
+        """
+        decoding, mask_id = self.info.decoding, resolve_mask_id(self.info, params.mask_id)
+        end_ids = self._end_ids(params, mask_id)
+        self._check_banned(params, mask_id)
+        self._check_approximations(params)
+        block_length = params.block_length or decoding.block_length
+        sub_block_length = params.sub_block_length or decoding.default_sub_block(params.block_length) or block_length
+        sub_block_length, bound = min(sub_block_length, block_length), None
+        if params.constraint is not None:
+            bound = self._bind(params, sub_block_length, mask_id, end_ids)
+            end_ids = bound.end_ids  # the tokenizer's, where the model names none
+        return dataclasses.replace(
+            params,
+            policy=decoding.policy if params.policy is None else params.policy,
+            block_length=block_length,
+            sub_block_length=sub_block_length,
+            mask_id=mask_id,
+            eos_id=TokenIds(end_ids),
+            constraint=bound,
+        )
+
+    def request(
         self,
         ids: Any,
         params: DecodeParams,
@@ -40,58 +68,65 @@ class Processor:
         make_sampler: Callable[..., Sampler],
         random: np.random.Generator | None = None,
         first_step: int = 0,
-    ) -> Sequence:
+    ) -> Request:
         """Raises ValueError for a bad request, and then leaves no trace of it."""
-        mask_id = resolve_mask_id(self.info, params.mask_id)
-        end_ids = self._end_ids(params, mask_id)
-        if params.banned_ids:
-            token_id("banned_ids", params.banned_ids[-1], self.info.vocab)
-            if len({mask_id, *params.banned_ids}) == self.info.vocab:
-                raise ValueError("banned_ids leaves no token that may be committed")
-        self._check_approximations(params, infill)
         given = self._ids("tokens" if infill else "prompt", ids)
-        grid = self._infill_grid(given, params, mask_id) if infill else self._answer_grid(len(given), params)
+        params = self.resolve(self._for_infilling(params, len(given)) if infill else params)
+        mask_id = params.mask_id
+        assert mask_id is not None and params.eos_id is not None
+        grid = self._grid(given, params, infill)
         self._check_length(grid.length)
         if self.pool is not None and grid.start < grid.stop:
             self.pool.check(grid.length, 2 if params.cfg_scale else 1)
         tokens = np.concatenate([given, np.full(grid.length - len(given), mask_id)])
 
-        default_policy = self.info.decoding.policy or DEFAULT_POLICY
-        policy = policies.resolve(default_policy if params.policy is None else params.policy)
+        policy = policies.resolve(params.policy)
         if isinstance(policy, OneStep):  # one object, so that a pass can tell at once that its rows agree
             self.rule = policy = self.rule if policy == self.rule else policy
         if self.banned.ids != params.banned_ids:  # likewise
             self.banned = Banned(params.banned_ids)
         banned = self.banned
         sampler = make_sampler(**Sampler.options_from(params) | {"banned": banned, "mask_id": mask_id})
-        answer, constrain = slice(grid.start, grid.stop if infill else grid.start + params.gen_length), None
-        if params.constraint is not None:
-            bound = self._bind(params, grid, mask_id, end_ids, infill)
-            # Where the model names no end token, the constraint ends its answers with the tokenizer's.
-            constrain, end_ids = functools.partial(bound.apply, self.backend), bound.end_ids
+        answer = slice(grid.start, grid.stop if infill else grid.start + params.gen_length)
         # A request that draws nothing leaves torch's generator alone.
         if random is None and (params.temperature or "random" in policy.needs):
             random = new_generator(params.seed)
         self.count += 1
-        return Sequence(
+        sequence = Sequence(
             index=self.count - 1,
             tokens=tokens,
             grid=grid,
             answer=answer,
             base_sampler=sampler,
             policy_state=PolicyState(policy, self.backend, mask_id, banned, surplus=grid.stop - answer.stop),
-            end_ids=frozenset(end_ids),
-            stop_at_eos=params.stop_at_eos and not infill,
+            end_ids=frozenset(params.eos_id),
+            stop_at_eos=params.stop_at_eos,
             random=random,
-            constrain=constrain,
+            constrain=None if params.constraint is None else functools.partial(params.constraint.apply, self.backend),
             steps=first_step,
         )
+        return Request(sequence, params, slice(0, len(tokens)) if infill else answer, self.backend.name)
 
-    def _check_approximations(self, params: DecodeParams, infill: bool) -> None:
+    def _for_infilling(self, params: DecodeParams, length: int) -> DecodeParams:
+        """It never stops early. It has one block, unless the caller or the attention pattern says otherwise."""
+        if params.constraint is not None:
+            raise ValueError("infilling takes no constraint")
+        block_length = params.block_length
+        if not self.info.decoding.block_causal:
+            if params.suffix_window is not None:
+                raise ValueError("infilling takes no suffix_window, which would hide the given text after a block")
+            block_length = block_length or max(length, 1)
+        return dataclasses.replace(params, block_length=block_length, stop_at_eos=False)
+
+    def _check_banned(self, params: DecodeParams, mask_id: int) -> None:
+        if params.banned_ids:
+            token_id("banned_ids", params.banned_ids[-1], self.info.vocab)
+            if len({mask_id, *params.banned_ids}) == self.info.vocab:
+                raise ValueError("banned_ids leaves no token that may be committed")
+
+    def _check_approximations(self, params: DecodeParams) -> None:
         if self.info.decoding.block_causal:
             return  # its passes never hold what these two leave out
-        if params.suffix_window is not None and infill:
-            raise ValueError("infilling takes no suffix_window, which would hide the given text after a block")
         if params.suffix_window is not None and self.wrapped:
             remedy = "; use a model from dlmfast.load or dlmfast.convert" if self.info.family else ""
             raise ValueError(f"suffix_window cannot apply to a model that runs its own forward pass{remedy}")
@@ -112,26 +147,20 @@ class Processor:
             raise ValueError(f"eos_id {mask_id} is the mask token, which is never committed")
         return tuple(token_id("eos_id", each, self.info.vocab) for each in params.eos_id)
 
-    def _answer_grid(self, prompt_length: int, params: DecodeParams) -> BlockGrid:
-        block_length = params.block_length or self.info.decoding.block_length or DEFAULT_BLOCK_LENGTH
-        length = prompt_length + params.gen_length
-        if self.info.decoding.block_grid == "absolute":
-            length += -length % block_length  # the last block is decoded whole
-        return self._grid(length, prompt_length, length, block_length, params)
-
-    def _infill_grid(self, tokens: np.ndarray, params: DecodeParams, mask_id: int) -> BlockGrid:
-        """From the first mask to the last: one block, unless the caller or the attention pattern says otherwise."""
-        decoding, masks = self.info.decoding, np.flatnonzero(tokens == mask_id)
-        start, stop = (int(masks[0]), int(masks[-1]) + 1) if len(masks) else (0, 0)
-        default = (decoding.block_length or DEFAULT_BLOCK_LENGTH) if decoding.block_causal else max(len(tokens), 1)
-        return self._grid(len(tokens), start, stop, params.block_length or default, params)
-
-    def _grid(self, length: int, start: int, stop: int, block_length: int, params: DecodeParams) -> BlockGrid:
-        # A family's sub-blocks belong to its default block: a caller who sets the block gets just that.
-        default = self.info.decoding.sub_block_length if params.block_length is None else None
-        sub_block_length = min(params.sub_block_length or default or block_length, block_length)
-        opening = (None, 1) if self.info.decoding.block_causal else (params.suffix_window, params.refresh_every)
-        return BlockGrid(self.info.decoding, length, start, stop, block_length, sub_block_length, *opening)
+    def _grid(self, given: np.ndarray, params: DecodeParams, infill: bool) -> BlockGrid:
+        """Over the answer, or for infilling, from the first mask to the last."""
+        decoding, block_length, length = self.info.decoding, params.block_length, len(given)
+        assert block_length and params.sub_block_length
+        if infill:
+            masks = np.flatnonzero(given == params.mask_id)
+            start, stop = (int(masks[0]), int(masks[-1]) + 1) if len(masks) else (0, 0)
+        else:
+            length += params.gen_length
+            if decoding.block_grid == "absolute":
+                length += -length % block_length  # the last block is decoded whole
+            start, stop = len(given), length
+        opening = (None, 1) if decoding.block_causal else (params.suffix_window, params.refresh_every)
+        return BlockGrid(decoding, length, start, stop, block_length, params.sub_block_length, *opening)
 
     def _check_length(self, length: int) -> None:
         if length > MAX_LENGTH:
@@ -141,14 +170,12 @@ class Processor:
             self.info.check_length(length)
             self.longest = length
 
-    def _bind(self, params: DecodeParams, grid: BlockGrid, mask_id: int, end_ids: tuple[int, ...], infill: bool) -> Any:
-        if infill:
-            raise ValueError("infilling takes no constraint")
+    def _bind(self, params: DecodeParams, sub_block_length: int, mask_id: int, end_ids: tuple[int, ...]) -> Any:
         if not callable(getattr(params.constraint, "bind", None)):
             raise ValueError(f"constraint must be a dlmfast.Constraint, not {params.constraint!r}")
         return params.constraint.bind(
             gen_length=params.gen_length,
-            block_length=grid.sub_block_length,
+            block_length=sub_block_length,
             vocab=self.info.vocab,
             mask_id=mask_id,
             end_ids=end_ids,

@@ -7,6 +7,7 @@ import time
 import numpy as np
 import torch
 
+from ..options import DecodeParams
 from .result import Result, Step
 from .sequence import Sequence
 from .work import Work
@@ -15,8 +16,9 @@ from .work import Work
 class Request:
     """Read-only for clients. Positions count from the answer's start; for infilling, from the row's."""
 
-    def __init__(self, sequence: Sequence, shown: slice, backend: str) -> None:
+    def __init__(self, sequence: Sequence, params: DecodeParams, shown: slice, backend: str) -> None:
         self.id = sequence.index  # 0, 1, ... in the order of arrival
+        self.params = params  # with the model's defaults filled in
         self.finish_reason: str | None = None  # "stop" (the answer holds an end token), "length", "abort" or "error"
         self._sequence, self._shown, self._backend = sequence, shown, backend
         self._error: Exception | None = None

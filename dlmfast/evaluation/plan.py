@@ -21,7 +21,6 @@ from .questions import load_questions
 from .settings import Settings, policy_name
 from .source import Source
 from .tasks import TASKS
-from .tasks.base import Question
 from .voting import read_strategy
 
 
@@ -44,10 +43,6 @@ class Plan:
         self.chat = by_protocol if settings.chat is None else settings.chat
         self._asked = settings
         self._needed = max(map(self._bundled_length, self.indices)) if source.is_bundled else None
-
-    def prompt(self, index: int, question: Question) -> str:
-        prompt = self.prompter.prompt(index, question)
-        return bundled.read_prompt(prompt)[0] if self.source.is_bundled else prompt
 
     def changes(self, stored: Mapping[str, Any]) -> list[str]:
         """What keeps this run from continuing one with that filled config, whose number of questions may differ."""
@@ -75,8 +70,7 @@ class Plan:
         defaults = {
             "gen_length": gen_length,
             "block_length": block_length,
-            # As in the engine, a family's sub-blocks go with its own block length only.
-            "sub_block_length": None if settings.block_length else family.sub_block_length,
+            "sub_block_length": family.default_sub_block(settings.block_length),
             "policy": family.policy,
             "cache": family.cache,
             "stop_at_eos": not self.task.as_paper,

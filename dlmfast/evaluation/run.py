@@ -144,7 +144,7 @@ class Run:
         plan, strategy = self.plan, self.plan.strategy
         origin = {"worker": self.workers.rank, "device": tracer.device}
         questions = {index: plan.questions[index] for index in indices}
-        prompts = {index: tracer.encode(plan.prompt(index, questions[index])) for index in indices}
+        prompts = {index: tracer.encode(plan.prompter.prompt(index, questions[index])) for index in indices}
         traces: dict[int, dict[int, Trace]] = {}
         for index, prompt in prompts.items():
             if (cause := tracer.too_long(prompt)) is None:

@@ -12,6 +12,7 @@ from typing import Any
 from ..options import DecodeParams, EngineConfig, options_of
 from ..sampling import policies
 from ..sampling.policies.base import Policy
+from ..text.prompts import build_constraint
 from ..utils.checks import integer, real
 from ..utils.files import parse_json, read_json
 from ..utils.limits import MAX_QUESTIONS, MAX_SHOTS
@@ -99,9 +100,7 @@ class Settings(EngineConfig, DecodeParams):
         if self.mask_id is None:
             keywords["mask_id"] = tokenizer.mask_token_id if models_mask_id is None else models_mask_id
         if self.constraint is None and (source := self.constraint_source()):
-            from ..automata.constraint import Constraint
-
-            keywords["constraint"] = Constraint(tokenizer, **source)
+            keywords["constraint"] = build_constraint(tokenizer, **source)
         return {name: value for name, value in keywords.items() if value is not None}
 
     def constraint_source(self) -> dict[str, Any] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from .. import bundled
 from ..loading.locate import Location, locate, read_config
 from ..models.architecture import read_decoding
 from ..models.families import Decoding
-from ..options import DEFAULT_BLOCK_LENGTH, DEFAULT_POLICY, LoadConfig
+from ..options import LoadConfig
 from ..utils.checks import one_of
 from . import digests
 from .config import DTYPES, dtype_name
@@ -70,12 +69,9 @@ class Source:
             from ..models.info import describe
 
             info = describe(self.get()[0], torch.device("cpu"))
-            name, decoding = info.family, info.decoding
-        else:
-            config, name = read_config(self.location, self.loading.revision, self.loading.family)
-            decoding = read_decoding(config, name) if name else Decoding()
-        policy, block_length = decoding.policy or DEFAULT_POLICY, decoding.block_length or DEFAULT_BLOCK_LENGTH
-        return name, dataclasses.replace(decoding, policy=policy, block_length=block_length)
+            return info.family, info.decoding
+        config, name = read_config(self.location, self.loading.revision, self.loading.family)
+        return name, read_decoding(config, name) if name else Decoding()
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:

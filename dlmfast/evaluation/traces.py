@@ -1,9 +1,9 @@
-"""Runs prompts through the engine, and hands over each trace as soon as it ends. A trace is one decoded answer."""
+"""Decodes an evaluation's prompts, and hands over each trace as soon as it ends. A trace is one decoded answer."""
 
 from __future__ import annotations
 
+import functools
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,27 +12,27 @@ import numpy as np
 import torch
 
 from ..diagnostics.machine import processor_name
-from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.result import Result
 from ..models.info import unwrap
 from ..models.transformer import Transformer
 from ..options import EngineConfig
 from ..sampling.sampler import spawn_seed as trace_seed
+from ..text.completion import Completion
+from ..text.prompts import Prompt, PromptEncoder
 from ..utils import text
 from ..utils.limits import MAX_LENGTH
 from .flops import read_shape
 from .plan import Plan
 from .samples import Trace
-
-WARMUP_PASSES = 2
+from .timing import TimedEngine
 
 
 @dataclass(frozen=True)
 class TraceRequest:
     index: int  # the question's row in the data
     trace_id: int
-    prompt: list[int]
+    prompt: Prompt
     bar: float | None = None  # DeepConf stops the trace when a window's confidence falls under this
 
 
@@ -43,15 +43,13 @@ class Tracer:
         self.chat = plan.chat and bool(getattr(self.tokenizer, "chat_template", None))
         if self.settings.chat and not self.chat:
             raise ValueError("--chat is asked for, and this model's tokenizer has no chat template")
-        self.engine = Engine(self.model, **self.settings.keywords(EngineConfig))
+        self.encoder = PromptEncoder(self.tokenizer, is_bundled=plan.source.is_bundled)
+        self.engine = TimedEngine(self.model, self.tokenizer, **self.settings.keywords(EngineConfig))
         self.info = self.engine.info
         self.params = self.settings.decode_keywords(self.tokenizer, self.info.mask_id)
         self.params["policy"] = plan.policy
-        self.end_ids = self.info.end_ids if self.settings.eos_id is None else self.settings.eos_id
-        self.detokenizer = text.Detokenizer(self.tokenizer)
         self.shape = read_shape(getattr(getattr(unwrap(self.model), "config", None), "__dict__", {}))
         self.device = _device_name(self.info.device)
-        self._warm = False
 
     def describe_model(self) -> dict[str, Any]:
         model = unwrap(self.model)
@@ -68,93 +66,47 @@ class Tracer:
             "chat_template": self.chat,
         }
 
-    def encode(self, prompt: str) -> list[int]:
+    def encode(self, prompt: str) -> Prompt:
         # The DiCo authors' code drops the system message when it applies no template.
         system = None if self.plan.task.as_paper and not self.chat else self.plan.prompter.system
-        return text.encode(self.tokenizer, prompt, system, self.chat)
+        return self.encoder.question(prompt, system, self.chat)
 
-    def too_long(self, prompt: list[int]) -> str | None:
+    def too_long(self, prompt: Prompt) -> str | None:
         limit, length = min(self.info.max_length or MAX_LENGTH, MAX_LENGTH), self.params["gen_length"]
-        if len(prompt) + length <= limit:
+        if len(prompt.ids) + length <= limit:
             return None
-        return f"the prompt's {len(prompt)} tokens and the answer's {length} exceed the model's {limit} positions"
+        return f"the prompt's {len(prompt.ids)} tokens and the answer's {length} exceed the model's {limit} positions"
 
     def decode(self, wanted: Sequence[TraceRequest], finish: Callable[[TraceRequest, Trace], None]) -> None:
-        if wanted and not self._warm:
-            self._warm_up(wanted)
-        live = {self._add(each): each for each in wanted}
-        seconds = dict.fromkeys(live, 0.0)
-        started = time.perf_counter()
-        while self.engine.busy:
-            ended = dict(self._step())
-            # Each pass ends in a read from the device, so the clock needs no other synchronisation.
-            # One that only computed chunks of prompts is charged together with the next.
-            if not self.engine.stepped:
-                continue
-            share = (time.perf_counter() - started) / len(self.engine.stepped)
-            for request in list(self.engine.stepped):
-                seconds[request] += share
-                bar = live[request].bar
-                if request not in ended and bar is not None and self._falls_under(request.result(), bar):
-                    ended[request] = self.engine.abort(request)
-            for request, result in ended.items():
-                finish(live.pop(request), self._trace(request, result, seconds.pop(request)))
-            started = time.perf_counter()
+        """Bad logits or a policy's error end the whole run, since the other answers would be in doubt."""
+        asked = {self._completion(each): each for each in wanted}
+        self.engine.measure(asked, lambda each, seconds: finish(asked[each], self._trace(each, seconds)))
 
-    def _add(self, wanted: TraceRequest) -> Request:
-        params = self.params.copy()
-        params["seed"] = trace_seed(self.settings.seed, wanted.index, wanted.trace_id)
-        # The longest go first: rows of like length then share a pass, and a lack of memory shows at once.
-        return self.engine.add(wanted.prompt, priority=-len(wanted.prompt), **params)
+    def _completion(self, wanted: TraceRequest) -> Completion:
+        seed = trace_seed(self.settings.seed, wanted.index, wanted.trace_id)
+        stop_if = None if wanted.bar is None else functools.partial(self._falls_under, wanted.bar)
+        return Completion(wanted.prompt, self.params | {"seed": seed}, stop_if=stop_if)
 
-    def _step(self) -> list[tuple[Request, Result]]:
-        """One pass. Bad logits or a policy's error end the whole run, since the other answers would be in doubt."""
-        finished = list(self.engine.step())
-        for _, result in finished:
-            if result.error is not None:
-                raise result.error
-        return finished
+    def _falls_under(self, bar: float, request: Request) -> bool:
+        return self.plan.strategy.falls_under(_confidence(request.result(), request.params.eos_id), bar)
 
-    def _warm_up(self, wanted: Sequence[TraceRequest]) -> None:
-        """A GPU compiles kernels and captures graphs for each shape that it meets, so it decodes a whole batch."""
-        for each in sorted(wanted, key=lambda each: -len(each.prompt))[: self.settings.batch_size]:
-            self._add(each)
-        while self.engine.busy:
-            self._step()
-            for request in list(self.engine.stepped):
-                if request.forwards >= WARMUP_PASSES and self.info.device.type != "cuda":
-                    self.engine.abort(request)
-        self.engine.reset_prefix_cache()  # or the first answers would be spared their prompts
-        self._warm = True
-
-    def _confidence(self, result: Result, without: Sequence[int]) -> np.ndarray:
-        """Of the committed tokens, in the order of their commits."""
-        tokens, order, confidence = (each[0].numpy() for each in (result.tokens, result.order, result.confidence))
-        counted = order >= 0
-        for token in without:
-            counted &= tokens != token
-        return confidence[counted][np.argsort(order[counted], kind="stable")]
-
-    def _falls_under(self, result: Result, bar: float) -> bool:
-        return self.plan.strategy.falls_under(self._confidence(result, self.end_ids), bar)
-
-    def _trace(self, request: Request, result: Result, seconds: float) -> Trace:
-        ids, positions = result.tokens[0].tolist(), int((result.order >= 0).sum())
-        before_end = text.before_end(ids, self.end_ids)
-        answer = [token for token in before_end if token != self.params["mask_id"]]
-        written = self._paper_text(ids) if self.plan.task.as_paper else self.detokenizer(answer)
+    def _trace(self, completion: Completion, seconds: float) -> Trace:
+        request, result, output = completion.request, completion.result, completion.output
+        assert output is not None
+        written = self._paper_text(result.tokens[0].tolist()) if self.plan.task.as_paper else output.text
+        # Stop strings cut the text afterwards, as in the published protocols, so they save no pass.
         kept = text.before_stop(written, self.plan.prompter.stops)
-        aborted = request.finish_reason == "abort"
+        positions, aborted = completion.committed, request.finish_reason == "abort"
         # End tokens are padding, of which a model is nearly always sure. They count only if there is nothing else.
-        confidence = self._confidence(result, self.end_ids)
+        confidence = _confidence(result, request.params.eos_id)
         return Trace(
             text=kept,
-            confidence=confidence if len(confidence) else self._confidence(result, ()),
-            stopped="confidence" if aborted else "end" if positions < len(ids) else None,
-            cut_off=not aborted and len(before_end) == len(ids) and kept == written,
-            budget=len(ids),
+            confidence=confidence if len(confidence) else _confidence(result),
+            stopped="confidence" if aborted else "end" if positions < completion.gen_length else None,
+            cut_off=completion.truncated and kept == written,
+            budget=completion.gen_length,
             positions=positions,
-            tokens=len(answer),
+            tokens=len(output.token_ids),
             steps=request.steps,
             forwards=request.forwards,
             seconds=seconds,
@@ -169,6 +121,15 @@ class Tracer:
         ends = [token for token in self.info.end_ids if self.tokenizer.convert_ids_to_tokens(token) in stops]
         eos = self.info.eos_ids if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
         return text.to_plain_text(self.tokenizer, text.before_end(ids, self.settings.eos_id or {*eos, *ends}))
+
+
+def _confidence(result: Result, without: Sequence[int] | None = None) -> np.ndarray:
+    """Of the committed tokens, in the order of their commits."""
+    tokens, order, confidence = (each[0].numpy() for each in (result.tokens, result.order, result.confidence))
+    counted = order >= 0
+    for token in without or ():
+        counted &= tokens != token
+    return confidence[counted][np.argsort(order[counted], kind="stable")]
 
 
 def _device_name(device: torch.device) -> str:

@@ -217,7 +217,7 @@ def _entry(values: dict[str, Any], base: Path, overrides: Overrides) -> Entry:
 
     # Each value gets one spelling, since the folder's name is made from them.
     values |= {key: getattr(settings, key) for key in values if key in DEFAULTS and not is_file(key, values[key])}
-    values["policy"] = policy_name(settings.policy or _family(located["model"], loading).policy or DEFAULT_POLICY)
+    values["policy"] = policy_name(settings.policy or _family(located["model"], loading).policy)
     if settings.cache == "none" and _family(located["model"], loading).cache is None:
         values["cache"] = None
     strategy = read_strategy(settings.strategy)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections import Counter
@@ -18,17 +19,19 @@ from rich.console import Console
 from rich.progress import track
 
 from .. import __version__
-from ..engine.api import decode
 from ..evaluation import metrics
 from ..evaluation.run import BATCHES
 from ..evaluation.settings import Settings, policy_name
 from ..evaluation.source import Source
+from ..evaluation.timing import TimedEngine
 from ..models.info import describe
 from ..options import DEFAULT_POLICY, DecodeParams, EngineConfig, LoadConfig, options_of
 from ..sampling import policies
-from ..utils import text
+from ..text.completion import Completion
+from ..text.prompts import Prompt, PromptEncoder
 from ..utils.checks import integer, real, unknown
 from ..utils.limits import MAX_DRAWS
+from ..utils.text import before_stop
 from .likelihood import Scorer
 
 __all__ = ["DiffusionLM"]
@@ -74,41 +77,49 @@ class DiffusionLM(LM):
         (self.model, self.tokenizer), self.name = source.get(), source.name
         self.info = describe(self.model, torch.device("cpu"))
         self._device = self.info.device
-        settings = dataclasses.replace(settings, policy=source.family[1].policy if policy is None else policy)
-        self.policy = policy_name(settings.policy)
-        keywords = settings.decode_keywords(self.tokenizer, self.info.mask_id) | settings.keywords(EngineConfig)
-        del keywords["seed"]  # each request gets one of its own
+        self.settings = dataclasses.replace(settings, policy=self.info.decoding.policy if policy is None else policy)
+        self.policy = policy_name(self.settings.policy)
+        keywords = self.settings.decode_keywords(self.tokenizer, self.info.mask_id)
         # Only what the user gave overrides a task's own sampling.
         self.options = {key: value for key, value in keywords.items() if key != "temperature" or key in options}
-        self.end_ids = self.info.end_ids if settings.eos_id is None else settings.eos_id
-        self.detokenizer = text.Detokenizer(self.tokenizer)
-        self.scorer = Scorer(self.model, self.info, keywords["mask_id"], settings)
+        self.encoder = PromptEncoder(self.tokenizer)
+        self.scorer = Scorer(self.model, self.info, keywords["mask_id"], self.settings)
         self.counts: dict[str, Any] = dict.fromkeys(metrics.COUNTS, 0)
+
+    @functools.cached_property
+    def engine(self) -> TimedEngine:
+        """Built on first use: scoring needs none, and works for a model that the engine's options do not suit."""
+        return TimedEngine(self.model, self.tokenizer, **self.settings.keywords(EngineConfig))
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         repeats: Counter[str] = Counter()
-        groups: dict[str, list[tuple[int, int]]] = {}
-        for at, request in enumerate(requests):
-            context, wishes = request.args
-            groups.setdefault(json.dumps(_sampling(wishes)), []).append((at, self._seed(context, repeats[context])))
+        asked = []
+        for context, wishes in (request.args for request in requests):
+            seed = self._seed(context, repeats[context])
+            asked.append((context, wishes, _sampling(wishes) | self.options | {"seed": seed}))
             repeats[context] += 1
-        size = BATCHES * self.options["batch_size"]
-        chunks = [(key, group[at : at + size]) for key, group in groups.items() for at in range(0, len(group), size)]
-        answers = [""] * len(requests)
-        for key, chunk in _shown(chunks, "generating", disable_tqdm):
-            prompts = [self._encode(requests[at].args[0]) or self._opening() for at, _ in chunk]
-            written = self._decode(prompts, [seed for _, seed in chunk], json.loads(key) | self.options)
-            for (at, _), (answer, full) in zip(chunk, written, strict=True):
-                stops = requests[at].args[1].get("until") or []
-                answers[at] = text.before_stop(answer, [stops] if isinstance(stops, str) else stops)
-                self.counts["cut_off"] += full and answers[at] == answer
-                self.cache_hook.add_partial("generate_until", requests[at].args, answers[at])
+        answers, size = [], BATCHES * self.settings.batch_size
+        for start in _shown(range(0, len(asked), size), "generating", disable_tqdm):
+            completions = {
+                Completion(Prompt(self.encoder.context(context) or self._opening()), options): (context, wishes)
+                for context, wishes, options in asked[start : start + size]
+            }
+            try:
+                self.engine.measure(completions, self._count)
+            finally:
+                self.engine.engine.reset_prefix_cache()  # scoring may come next, and needs the memory
+            for completion, (context, wishes) in completions.items():
+                stops = wishes.get("until") or []
+                answers.append(answer := before_stop(completion.text, [stops] if isinstance(stops, str) else stops))
+                self.counts["cut_off"] += completion.truncated and answer == completion.text
+                self.cache_hook.add_partial("generate_until", (context, wishes), answer)
         return answers
 
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         answers = []
         for request in _shown(requests, "scoring", disable_tqdm):
-            context, target = self._encode_pair(*request.args)
+            context, target = self.encoder.pair(*request.args)
+            context = context or self._opening()
             self.info.check_length(len(context) + len(target))
             rng = np.random.default_rng(self._seed(*request.args))
             estimate = self.scorer.estimate(context, target, self.draws, rng) if target else 0.0
@@ -140,43 +151,17 @@ class DiffusionLM(LM):
             DiffusionLM.on_report(info)
         return info
 
-    def _decode(self, prompts: list[list[int]], seeds: list[int], options: dict[str, Any]) -> list[tuple[str, bool]]:
-        """Each answer's text, and whether it filled all positions."""
-        if not self.counts["forwards"]:
-            self._warm_up(prompts[: options["batch_size"]], options)
-        result = decode(self.model, prompts, seed=seeds, **options)
-        kept = [text.before_end(row, self.end_ids) for row in result.tokens.tolist()]
-        self.counts["traces"] += len(kept)
-        self.counts["positions"] += int((result.order >= 0).sum())
-        self.counts["tokens"] += sum(map(len, kept))
-        self.counts["forwards"] += int(result.forwards.sum())
-        self.counts["seconds"] += result.seconds
-        return [(self.detokenizer(ids), len(ids) == result.tokens.shape[1]) for ids in kept]
-
-    def _warm_up(self, prompts: list[list[int]], options: dict[str, Any]) -> None:
-        """Compiles the kernels before the clock starts. A GPU captures a graph for each shape, so it decodes all."""
-        short: dict[str, Any] = {} if self.info.device.type == "cuda" else {"gen_length": 2, "constraint": None}
-        decode(self.model, prompts, seed=0, **options | short)
-
-    def _encode(self, prompt: str) -> list[int]:
-        # A chat template writes the opening token itself.
-        if self.tokenizer.bos_token and prompt.startswith(self.tokenizer.bos_token):
-            return self._plain(prompt)
-        return text.encode(self.tokenizer, prompt, chat=False)
-
-    def _plain(self, words: str) -> list[int]:
-        return self.tokenizer(words, add_special_tokens=False, verbose=False)["input_ids"]
+    def _count(self, completion: Completion, seconds: float) -> None:
+        assert completion.output is not None
+        self.counts["traces"] += 1
+        self.counts["positions"] += completion.committed
+        self.counts["tokens"] += len(completion.output.token_ids)
+        self.counts["forwards"] += completion.output.forwards
+        self.counts["seconds"] += seconds
 
     def _opening(self) -> list[int]:
         """What stands for an empty context."""
         return [self.info.eos_ids[0] if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
-
-    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        # A word's token carries the space before it, so the context's last spaces go to the continuation.
-        context, continuation = context.rstrip(), context[len(context.rstrip()) :] + continuation
-        before, whole = self._encode(context), self._encode(context + continuation)
-        target = whole[len(before) :] if whole[: len(before)] == before else self._plain(continuation)
-        return before or self._opening(), target
 
     def _seed(self, *request: Any) -> int:
         """From the request itself, so that the batch and the order of the tasks change nothing."""

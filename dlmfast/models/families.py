@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..options import DEFAULT_BLOCK_LENGTH, DEFAULT_POLICY
 from ..utils.checks import one_of
 
 # The config key that names the family, where `model_type` is shared by two.
@@ -21,9 +22,9 @@ class Decoding:
     # None is full attention. In a block-causal model a position sees its own block and the earlier ones, and the
     # blocks count from position 0 ("absolute") or from the end of the prompt ("prompt_end").
     block_grid: str | None = None
-    block_length: int | None = None  # None leaves the package's default, as for `policy`
+    block_length: int = DEFAULT_BLOCK_LENGTH
     sub_block_length: int | None = None  # the policy finishes parts of this length, from left to right
-    policy: str | None = None
+    policy: str = DEFAULT_POLICY
     square_mask: bool = False  # whether the official class takes its attention mask as bool [B, 1, T, T]
 
     @property
@@ -34,6 +35,10 @@ class Decoding:
     def cache(self) -> str | None:
         """The default cache. Only a block-causal model has one that changes no token."""
         return "exact" if self.block_causal else None
+
+    def default_sub_block(self, asked_block_length: int | None) -> int | None:
+        """A family's sub-blocks belong to its own block length: a caller who sets the block gets just that."""
+        return self.sub_block_length if asked_block_length is None else None
 
     def grid_origin(self, prompt_length: int) -> int:
         """A position at which a block begins."""

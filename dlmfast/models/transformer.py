@@ -105,10 +105,10 @@ class Transformer(nn.Module):
 
     def _forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None, block_length: Any) -> Output:
         self._check_ids(input_ids, attention_mask)
-        decoding, length = self.arch.decoding, input_ids.shape[1]
+        decoding = self.arch.decoding
         if block_length is not None and not decoding.block_causal:
             raise ValueError(f"block_length is for block-causal models, and {self.arch.family} has full attention")
-        block = (decoding.block_length or length) if block_length is None else integer("block_length", block_length, 1)
+        block = decoding.block_length if block_length is None else integer("block_length", block_length, 1)
         real = np.ones(input_ids.shape, bool) if attention_mask is None else (attention_mask != 0).cpu().numpy()
         # Attention sees a row's first tokens, so the real ones move to the front.
         order = np.argsort(~real, axis=1, kind="stable")

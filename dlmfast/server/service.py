@@ -15,7 +15,6 @@ from starlette.types import Receive, Scope, Send
 from ..options import DecodeParams
 from ..text.completion import Completion, CompletionOutput, sample_seed
 from ..text.prompts import Prompt, PromptEncoder, build_constraint, read_stops
-from ..text.text_engine import TextEngine
 from ..utils.limits import MAX_BODY_BYTES, MAX_CHARACTERS_PER_TOKEN
 from .errors import ApiError, blaming, json_response
 from .protocol import Body, read_body
@@ -40,13 +39,10 @@ class EventStream(StreamingResponse):
 
 
 class Service:
-    def __init__(
-        self, worker: Worker, checker: TextEngine, name: str, defaults: Mapping[str, Any], max_model_len: int
-    ) -> None:
-        """`checker` is an idle twin of the worker's engine. `defaults` are keywords of `Engine.add`."""
+    def __init__(self, worker: Worker, name: str, defaults: Mapping[str, Any], max_model_len: int) -> None:
+        """`defaults` are keywords of `Engine.add`."""
         self.worker, self.name, self.defaults, self.max_model_len = worker, name, dict(defaults), max_model_len
-        self._checker, self._detokenizer = checker, worker.engine.detokenizer
-        self._encoder = PromptEncoder(self._detokenizer.tokenizer, max_model_len * MAX_CHARACTERS_PER_TOKEN)
+        self._encoder = PromptEncoder(worker.engine.tokenizer, max_model_len * MAX_CHARACTERS_PER_TOKEN)
         # Constraints have their own threads, so that a slow pattern never delays a request that has none.
         self._builders = ThreadPoolExecutor(CONSTRAINT_BUILDERS, "constraint")
         self._tokenizers = ThreadPoolExecutor(2, "tokenizer")
@@ -85,7 +81,7 @@ class Service:
             await _in_thread(job, self._builders, lambda: self._constrain(completions, constraint))
         self.worker.submit(job, completions)
 
-        reply = Reply(body, self.name, self._detokenizer)
+        reply = Reply(body, self.name, self.worker.engine.detokenizer)
         # A stream also waits here, so that a request which the engine refuses gets an error status.
         await job.wait()
         if body.stream:
@@ -148,12 +144,12 @@ class Service:
         return completions
 
     def _constrain(self, completions: list[Completion], source: dict[str, Any]) -> None:
-        constraint = build_constraint(self._detokenizer.tokenizer, **source)
+        constraint = build_constraint(self.worker.engine.tokenizer, **source)
         for completion in completions:
             completion.options["constraint"] = constraint
         # Fitting a constraint to a length is slow too, and cached. After this, the engine's thread finds it ready.
         for completion in {each.gen_length: each for each in completions}.values():
-            self._checker.check(completion.options)
+            self.worker.engine.resolve(completion.options)
 
     def _encode(self, body: Body, prompt: Any) -> Prompt:
         if body.is_chat:

@@ -1,1 +1,4 @@
-"""Text in and text out, over the engine: `LLM`, and the parts that it shares with the server and the command line."""
+"""Text in and text out, over the engine. `LLM`, the server, the commands, evaluation and lm-eval all go through here.
+
+A `PromptEncoder` turns text into a `Prompt`. A `Completion` is one answer to it, and a `TextEngine` decodes those.
+"""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,12 +37,22 @@ class Completion:
     result: Result
 
     def __init__(
-        self, prompt: Prompt, options: Mapping[str, Any], stops: Sequence[str] = (), stream: bool = False
+        self,
+        prompt: Prompt,
+        options: Mapping[str, Any],
+        stops: Sequence[str] = (),
+        stream: bool = False,
+        stop_if: Callable[[Request], bool] | None = None,
     ) -> None:
-        """`options` are the keywords of `Engine.add`. Without `stream`, `text` may stay empty until the end."""
+        """`options` are the keywords of `Engine.add`. Without `stream`, `text` may stay empty until the end.
+
+        `stop_if` is asked after each step, and may end the answer with the tokens that it has so far.
+        """
         suited = {} if prompt.gen_length is None else {"gen_length": prompt.gen_length}
-        self.prompt_ids, self.options, self.stops, self.stream = prompt.ids, {**suited, **options}, stops, stream
+        self.prompt, self.options = prompt, {**suited, **options}
+        self.stops, self.stream, self.stop_if = stops, stream, stop_if
         self.turn = 0  # its place in the queue
+        self.truncated = False  # whether it took every position, with no end token and no stop string
         self.text = ""
         self.has_new_text = False  # whether the last step gave a stream something to send
         self.output: CompletionOutput | None = None
@@ -56,24 +66,31 @@ class Completion:
     def gen_length(self) -> int:
         return self.options.get("gen_length", DecodeParams.gen_length)
 
+    @property
+    def committed(self) -> int:
+        """The positions that were decoded, end tokens among them, once the answer has ended."""
+        return int((self.result.order >= 0).sum())
+
     def start(self, engine: Engine, detokenizer: Detokenizer) -> None:
-        self.request = engine.add(self.prompt_ids, priority=self.turn, **self.options)
-        end_ids = DecodeParams(eos_id=self.options.get("eos_id")).eos_id
-        self._settled = SettledText(detokenizer, engine.info.end_ids if end_ids is None else end_ids, self.stops)
+        self.request = engine.add(self.prompt.ids, priority=self.turn, **self.options)
+        self._settled = SettledText(detokenizer, self.request.params.eos_id or (), self.stops)
 
     def advance(self) -> bool:
-        """Reads what the last step has settled. Returns whether a stop string has ended the answer."""
+        """Reads what the last step has settled. Returns whether a stop string or `stop_if` has ended the answer."""
         if self.stream or self.stops:
             self._settled.update(self.request.settled())
             self.has_new_text = self.stream and len(self._settled.text) > len(self.text)
             self.text = self._settled.text
-        return self._settled.stopped
+        return self._settled.stopped or (self.stop_if is not None and self.stop_if(self.request))
 
     def finish(self, result: Result) -> None:
-        self._settled.update(result.tokens[0].tolist(), last=True)
+        params, settled = self.request.params, self._settled
+        # An answer that was ended early still holds masks.
+        settled.update([token for token in result.tokens[0].tolist() if token != params.mask_id], last=True)
+        self.truncated = self.request.finish_reason == "length" and not settled.stopped
         # A constrained answer is a whole match even when it fills every position, so it is never cut off.
-        whole = self._settled.ended or self.options.get("constraint") is not None
-        self._publish(result, self._settled.text, self._settled.token_ids(), "stop" if whole else "length")
+        cut_off = self.truncated and params.constraint is None
+        self._publish(result, settled.text, settled.token_ids(), "length" if cut_off else "stop")
 
     def _publish(self, result: Result, text: str, ids: list[int], finish_reason: str) -> None:
         self.result, self.text = result, text
@@ -84,7 +101,7 @@ class Completion:
             logprobs=result.logprobs[0, : len(ids)].tolist(),
             order=result.order[0, : len(ids)].tolist(),
             forwards=int(result.forwards[0]),
-            prompt_token_ids=list(self.prompt_ids),
+            prompt_token_ids=list(self.prompt.ids),
             cached_tokens=self.request.cached_tokens,
         )
 
@@ -93,7 +110,7 @@ class InfillCompletion(Completion):
     """Fills the masks in the prompt. Its output is the whole text."""
 
     def start(self, engine: Engine, detokenizer: Detokenizer) -> None:
-        self.request = engine.add_infill(self.prompt_ids, priority=self.turn, **self.options)
+        self.request = engine.add_infill(self.prompt.ids, priority=self.turn, **self.options)
         self._tokenizer = detokenizer.tokenizer
 
     def advance(self) -> bool:

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..engine.engine import Engine
 from ..loading.api import load
 from ..models.info import unwrap
 from ..options import DecodeParams, EngineConfig, LoadConfig, UnknownOption, split
@@ -36,9 +35,9 @@ class LLM:
         elif loading:
             raise ValueError(f"{', '.join(loading)} applies to loading, and this model is already loaded")
         self.model, self.tokenizer = model, tokenizer
-        self.engine = Engine(model, **self._config)
+        self._text_engine = TextEngine(model, tokenizer, **self._config)
+        self.engine = self._text_engine.engine
         self._encoder = PromptEncoder(tokenizer)
-        self._text_engine = TextEngine(self.engine, tokenizer)
         self._engines_in_use = weakref.WeakSet([self._text_engine])
 
     def generate(
@@ -142,7 +141,7 @@ class LLM:
         config = self._config | config
         if EngineConfig(**config) == EngineConfig(**self._config):
             return self._text_engine
-        text_engine = TextEngine(Engine(self.model, **config), self.tokenizer)
+        text_engine = TextEngine(self.model, self.tokenizer, **config)
         self._engines_in_use.add(text_engine)
         return text_engine
 

@@ -1,4 +1,4 @@
-"""Checks what a caller of `LLM` or the server sends, and turns prompts and conversations into ids."""
+"""Checks what a caller sends, and turns prompts and conversations into ids."""
 
 from __future__ import annotations
 
@@ -17,33 +17,59 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "assistant":
 class Prompt(NamedTuple):
     ids: list[int]
     gen_length: int | None = None  # the length that suits the answer, where the prompt tells it
+    rewritten: str | None = None  # the text that the model gets, where that is not the caller's
 
 
 class PromptEncoder:
     """The bundled model reads only the exact prompts that it was trained on, so its prompts are put in that form."""
 
-    def __init__(self, tokenizer: Any, max_characters: int = MAX_TEXT_LENGTH) -> None:
+    def __init__(self, tokenizer: Any, max_characters: int = MAX_TEXT_LENGTH, is_bundled: bool | None = None) -> None:
+        """Without `is_bundled`, the tokenizer tells."""
         self.tokenizer, self.max_characters = tokenizer, max_characters
-        self.is_bundled = bundled.owns(tokenizer)
+        self.is_bundled = bundled.owns(tokenizer) if is_bundled is None else is_bundled
 
     def plain(self, prompt: Any) -> Prompt:
         if not isinstance(prompt, str):
             raise ValueError(f"a prompt must be a string, not {type(prompt).__name__}; messages go to chat")
         self._check_size(len(prompt))
         if self.is_bundled and not prompt.startswith(self.tokenizer.bos_token):
-            return self._for_bundled_model(prompt)
+            return self.question(prompt)
         return Prompt(text.encode(self.tokenizer, prompt, chat=False))
 
     def chat(self, messages: Any) -> Prompt:
         messages = read_messages(messages)
         self._check_size(sum(len(message["role"]) + len(message["content"]) for message in messages))
         if self.is_bundled:
-            return self._for_bundled_model(messages[-1]["content"])
+            return self.question(messages[-1]["content"])
         return Prompt(text.encode_chat(self.tokenizer, messages))
 
-    def _for_bundled_model(self, prompt: str) -> Prompt:
-        prompt, gen_length = bundled.read_prompt(prompt)
-        return Prompt(text.encode(self.tokenizer, prompt), gen_length)
+    def question(self, prompt: str, system: str | None = None, chat: bool = True) -> Prompt:
+        """A user's one message where `chat` is set and the model has a template, and otherwise plain text."""
+        if not self.is_bundled:
+            return Prompt(text.encode(self.tokenizer, prompt, system, chat))
+        rewritten, gen_length = bundled.read_prompt(prompt)
+        return Prompt(text.encode(self.tokenizer, rewritten, system, chat), gen_length, rewritten)
+
+    def infill(self, prompt: str) -> Prompt:
+        """A text with a [MASK] for each token to fill in."""
+        return Prompt(text.encode_infill(self.tokenizer, prompt))
+
+    def context(self, context: str) -> list[int]:
+        """A text exactly as it stands, which may be a conversation that a chat template has rendered."""
+        # A chat template writes the opening token itself.
+        if self.tokenizer.bos_token and context.startswith(self.tokenizer.bos_token):
+            return self._bare(context)
+        return text.encode(self.tokenizer, context, chat=False)
+
+    def pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The ids of a context, and those that its continuation adds."""
+        # A word's token carries the space before it, so the context's last spaces go to the continuation.
+        context, continuation = context.rstrip(), context[len(context.rstrip()) :] + continuation
+        before, whole = self.context(context), self.context(context + continuation)
+        return before, whole[len(before) :] if whole[: len(before)] == before else self._bare(continuation)
+
+    def _bare(self, words: str) -> list[int]:
+        return self.tokenizer(words, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _check_size(self, characters: int) -> None:
         if characters > self.max_characters:

@@ -1,4 +1,4 @@
-"""Steps an `Engine` on behalf of answers in text. `LLM`, the server and the command line all decode through it."""
+"""Steps an `Engine` on behalf of answers in text."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.result import Result
+from ..options import DecodeParams
 from ..utils.checks import is_out_of_memory
 from ..utils.text import Detokenizer
 from .completion import Completion, CompletionOutput
@@ -24,19 +25,20 @@ PROGRESS_DELAY_SECONDS = 1
 class TextEngine:
     """Any thread may call these methods. A step advances all answers, whoever added them."""
 
-    def __init__(self, engine: Engine, tokenizer: Any) -> None:
-        self.engine, self.detokenizer = engine, Detokenizer(tokenizer)
+    def __init__(self, model: Any, tokenizer: Any, **config: Any) -> None:
+        """`config` holds the keywords of `Engine`."""
+        self.engine = Engine(model, **config)
+        self.info, self.tokenizer, self.detokenizer = self.engine.info, tokenizer, Detokenizer(tokenizer)
         self._live: dict[Request, Completion] = {}
         self._abandoned: deque[Completion] = deque()
         self._lock = threading.Lock()
         self._turn = 0  # the latest that has begun
         # A GPU works on the next pass while the host makes text. On a CPU that would only delay the text.
-        self._launch_early = engine.info.device.type == "cuda"
+        self._launch_early = self.info.device.type == "cuda"
 
-    def check(self, options: Mapping[str, Any]) -> None:
-        """Raises ValueError if this model would refuse every request that has these keywords of `Engine.add`."""
-        with self.exclusive():
-            self.engine.abort(self.engine.add([0], **options))
+    def resolve(self, options: Mapping[str, Any]) -> DecodeParams:
+        """These options with the model's defaults, or ValueError if it would refuse them. It waits for no step."""
+        return self.engine.processor.resolve(DecodeParams(**options))
 
     def add(self, completions: Sequence[Completion]) -> None:
         """Adds all of them or, if one is refused, none.
@@ -68,7 +70,7 @@ class TextEngine:
             if not self.engine.busy:
                 return self._finish_strays()
             try:
-                results = dict(self.engine.step())
+                results = self._forward()
             except Exception as error:
                 return self._fail(self._suspects(error), error)
             # Requests that were added to the engine directly advance too, and are their owner's to read.
@@ -98,8 +100,9 @@ class TextEngine:
                 for awaited in completions:
                     while awaited.output is None:
                         raise_error(awaited)
-                        for completion in filter(own.__contains__, self.step()):
-                            raise_error(completion)
+                        stepped = [each for each in self.step() if each in own]
+                        raise_error(*stepped)
+                        for completion in stepped:
                             bar.update(completion.done)
                             if on_step is not None:
                                 on_step(completion)
@@ -117,6 +120,9 @@ class TextEngine:
                 yield
             finally:
                 self._drop_abandoned()
+
+    def _forward(self) -> dict[Request, Result]:
+        return dict(self.engine.step())
 
     def _drop_abandoned(self) -> None:
         while self._abandoned:
@@ -153,7 +159,7 @@ class TextEngine:
         suspects = [self._live[request] for request in self.engine.stepped if request in self._live]
         suspects = suspects or list(self._live.values())
         if is_out_of_memory(error):
-            return [max(suspects, key=lambda completion: len(completion.prompt_ids) + completion.gen_length)]
+            return [max(suspects, key=lambda completion: len(completion.prompt.ids) + completion.gen_length)]
         return suspects
 
     def _fail(self, completions: list[Completion], error: Exception) -> list[Completion]:
@@ -163,6 +169,7 @@ class TextEngine:
         return completions
 
 
-def raise_error(completion: Completion) -> None:
-    if completion.error is not None:
-        raise completion.error
+def raise_error(*completions: Completion) -> None:
+    for completion in completions:
+        if completion.error is not None:
+            raise completion.error

@@ -12,7 +12,6 @@ import torch
 
 from ..automata.vocabulary import Vocabulary, read_vocabulary
 from ..models.info import ModelInfo, describe, unwrap
-from ..options import DEFAULT_BLOCK_LENGTH
 from ..utils.checks import integer, token_id
 from ..utils.files import StrPath
 from ..utils.limits import MAX_LENGTH, MAX_TEXT_LENGTH
@@ -185,7 +184,7 @@ def _next_token_function(
         if mask_id is None:
             raise ValueError("neither the diffusion model's config nor the tokenizer names a mask token")
         if block_length is None:
-            block_length = info.decoding.block_length or DEFAULT_BLOCK_LENGTH
+            block_length = info.decoding.block_length
         block_length = integer("block_length", block_length, 1, MAX_LENGTH)
         return DiffusionModel(model, info, [] if info.family else [start_id], mask_id, block_length)
     if block_length is not None:

@@ -1,4 +1,4 @@
-"""From text to ids and back. `LLM`, the server, the command line and evaluation all use these functions."""
+"""From text to ids and back, with a tokenizer alone. The text layer is built on these functions."""
 
 from __future__ import annotations
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from ..utils.text import printable
 
 if TYPE_CHECKING:
-    from ..models.info import ModelInfo
     from ..options import DecodeParams
 
 END, MASK = "¶", "░"
@@ -17,15 +15,11 @@ END, MASK = "¶", "░"
 class Pieces(dict[int, str]):
     """Maps a token id to text that is safe to print. Each entry is computed on first use."""
 
-    def __init__(self, tokenizer: Any, mask_id: int, end_ids: Collection[int]) -> None:
-        super().__init__(dict.fromkeys(end_ids, END) | {mask_id: MASK})
-        self.tokenizer, self.mask_id = tokenizer, mask_id
-
-    @classmethod
-    def of(cls, tokenizer: Any, info: ModelInfo, params: DecodeParams) -> Pieces:
-        """Uses the mask and end tokens of `params` where it sets them, and otherwise the model's."""
-        mask_id = (info.mask_id or 0) if params.mask_id is None else params.mask_id
-        return cls(tokenizer, mask_id, info.end_ids if params.eos_id is None else params.eos_id)
+    def __init__(self, tokenizer: Any, params: DecodeParams) -> None:
+        """`params` has the model's mask and end tokens filled in, as `TextEngine.resolve` returns it."""
+        assert params.mask_id is not None and params.eos_id is not None
+        super().__init__(dict.fromkeys(params.eos_id, END) | {params.mask_id: MASK})
+        self.tokenizer, self.mask_id = tokenizer, params.mask_id
 
     def __missing__(self, token: int) -> str:
         text = ""

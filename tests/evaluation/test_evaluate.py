@@ -208,7 +208,7 @@ def test_votes_by_hand():
 @pytest.mark.parametrize("folder", [LLADA, DREAM])
 def test_flops_are_those_that_torch_counts(folder, cache, words, monkeypatch):
     pair = dlmfast.load(folder, "cpu")
-    monkeypatch.setattr(traces.Tracer, "_warm_up", lambda *_: None)
+    monkeypatch.setattr(traces.TimedEngine, "_warm_up", lambda *_: None)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         # torch cannot count what our own kernels compute.
         options = {"cache": cache, "backend": "torch", "suffix_window": 2, "refresh_every": 2 if cache else 1}

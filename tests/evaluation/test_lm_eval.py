@@ -48,7 +48,7 @@ def test_a_score_depends_on_its_request_alone():
     batched = DiffusionLM(DREAM, device="cpu", mc_num=8, batch_size=5).loglikelihood(requests(other, one))
     assert [score for score, _ in batched] == pytest.approx([scores[1][0], scores[0][0]], rel=1e-4)
     lm = DiffusionLM(DREAM, device="cpu")
-    assert lm._encode_pair(*one) == lm._encode_pair("It is", " a long way")
+    assert lm.encoder.pair(*one) == lm.encoder.pair("It is", " a long way")
 
 
 def test_is_greedy_follows_topk():
@@ -86,7 +86,7 @@ def test_a_block_causal_family_keeps_its_defaults():
     lm = DiffusionLM(SDAR, gen_length=8, mc_num=2)
     tokens = dlmfast.decode(lm.model, lm.tokenizer("Once")["input_ids"], 8).tokens[0].tolist()
     assert lm.generate_until(requests(("Once", {}))) == [
-        text.to_text(lm.tokenizer, text.before_end(tokens, lm.end_ids))
+        text.to_text(lm.tokenizer, text.before_end(tokens, lm.info.end_ids))
     ]
     assert lm.policy == "threshold" and lm.loglikelihood(requests(("Once", " upon")))[0][0] < 0
 

@@ -31,7 +31,7 @@ def plan(tmp_path):
 
 
 def prompt(plan, index):
-    return plan.prompt(index, plan.questions[index])
+    return plan.prompter.prompt(index, plan.questions[index])
 
 
 def test_the_papers_prompts(plan, tmp_path):
