@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .utils.checks import integer, one_of, real, token_id, unknown
-from .utils.limits import MAX_LENGTH, MAX_LOOKAHEAD
+from .utils.files import parse_json
+from .utils.limits import MAX_BIASED_TOKENS, MAX_LENGTH, MAX_LOOKAHEAD
 
 # For a model whose family has no defaults of its own, as LLaDA and Dream have not.
 DEFAULT_BLOCK_LENGTH = 128
@@ -59,6 +60,24 @@ def _token_ids(name: str, value: Any) -> TokenIds:
     value = value.tolist() if hasattr(value, "tolist") else () if value is None else value
     several = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
     return TokenIds(sorted({token_id(name, each, None) for each in (value if several else [value])}))
+
+
+class LogitBias(dict[str, float]):
+    """A checked bias. Its keys are ids in decimal, as JSON has them."""
+
+
+def _logit_bias(name: str, value: Any) -> LogitBias | None:
+    if isinstance(value, LogitBias):
+        return value
+    value = parse_json(value, name) if isinstance(value, str) else value
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{name} must map token ids to numbers, and is a {type(value).__name__}")
+    integer(f"the number of tokens in {name}", len(value), most=MAX_BIASED_TOKENS)
+    biases = {}
+    for key, bias in value.items():
+        number = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 19 else key
+        biases[token_id(f"a key of {name}", number, None)] = real(f"{name}[{key}]", bias, least=-100, most=100)
+    return LogitBias({str(token): biases[token] for token in sorted(biases) if biases[token]}) or None
 
 
 def _boolean(name: str, value: Any) -> bool:
@@ -132,7 +151,7 @@ class DecodeParams(_Checked):
     eos_id: tuple[int, ...] | None = _option(None, _IDS, "the end tokens (default: the model's)", remote=True)
     stop_at_eos: bool = _option(True, _BOOLEAN, "stop once an end token has no mask before it", remote=True)
     temperature: float = _option(0.0, _reals(), "of the draw; 0 is greedy", remote=True)
-    top_p: float | None = _option(None, _reals(1, "(]"), "draw from the likeliest tokens of this mass", remote=True)
+    top_p: float | None = _option(None, _reals(1, "[]"), "draw from the likeliest tokens of this mass", remote=True)
     top_k: int | None = _option(None, _integers(1), "draw from this many of the likeliest tokens", remote=True)
     cfg_scale: float = _option(0.0, _reals(), "classifier-free guidance", remote=True)
     seed: int | None = _option(None, _integers(0, None), "makes sampling repeatable", remote=True)
@@ -149,6 +168,9 @@ class DecodeParams(_Checked):
         _integers(1),
         "with a prefix or dual cache, only every so many blocks open with a whole pass; an approximation",
         remote=True,
+    )
+    logit_bias: Any = _option(
+        None, Kind(str, _logit_bias), 'added to these tokens\' logits, as JSON: {"42": -5}', remote=True
     )
 
 

@@ -189,7 +189,7 @@ def test_infill_of_a_suffix_is_decode():
         ({"banned_ids": [503]}, "banned_ids 503 is outside"),
         ({"temperature": -0.1}, "temperature"),
         ({"temperature": math.nan}, "temperature"),
-        ({"top_p": 0}, "top_p"),
+        ({"top_p": -0.1}, "top_p"),
         ({"top_k": 0}, "top_k"),
         ({"cfg_scale": -1}, "cfg_scale"),
         ({"seed": [1, 2]}, "one for each of the 1 rows"),

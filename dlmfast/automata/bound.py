@@ -63,6 +63,24 @@ class BoundConstraint:
         self.exact = None if set(end_ids) - set(banned_ids) else _finishing_exactly(ending, gen_length)
         self.nbytes = ending.nbytes + self.classes.nbytes + (0 if self.exact is None else self.exact.nbytes)
 
+    def cost(self, positions: int) -> int:
+        """A bound on the transitions that one step follows, in a block of so many positions."""
+        return len(self.graph.target) * positions
+
+    def can_finish(self, backend: Backend, answer: np.ndarray, masked: np.ndarray, start: int, stop: int) -> bool:
+        """Whether a valid answer begins with `answer[:stop]`. It has `masked` positions only from `start` on."""
+        classes, known = self.classes.token_class, ~masked[start:stop]
+        tokens = answer[start:stop][known]
+        if (tokens >= len(classes)).any() or (classes[tokens] < 0).any():
+            return False
+        weights = np.zeros((stop - start, self.classes.count))
+        weights[known], weights[known, classes[tokens]] = -math.inf, 0
+        state, finishing = (
+            backend.host.walk(self.graph, classes[answer[:start]]),
+            self.finishing(self.gen_length - stop),
+        )
+        return backend.host.best_path(self.graph, state, finishing, weights) is not None
+
     def apply(
         self,
         backend: Backend,

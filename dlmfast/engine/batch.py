@@ -35,6 +35,7 @@ class Group(NamedTuple):
     bounds: list[int]  # where each row's logits begin, and at the end M
     # "source" int64 [rows, W]: each mask's row of the logits, and -1 elsewhere. If any row draws, "scale" fp32 [rows]
     # and "uniform" float64 [rows, W]. With filters, "filters" float64 [M, ...]. With guidance, "weights" [M, 1].
+    # With a logit bias, the ids "biased" and their "bias".
     arrays: dict[str, np.ndarray]
 
 
@@ -84,6 +85,8 @@ def _group(rows: list[Row]) -> Group:
         arrays["uniform"][(source >= 0) & (scale > 0)[:, None]] = np.concatenate(uniforms)
     if first.filters:
         arrays["filters"] = np.array([each.filter_row for each in samplers], np.float64).repeat(logits, 0)
+    if first.logit_bias:
+        arrays["biased"], arrays["bias"] = first.bias
     if first.cfg_scale:
         with np.errstate(over="ignore"):  # an infinite weight gives bad logits, which fail that request alone
             arrays["weights"] = np.array([[each.cfg_scale + 1] for each in samplers], np.float32).repeat(logits, 0)
@@ -127,6 +130,10 @@ class GroupScores:
     def logits(self, index: int) -> torch.Tensor:
         """On the device, and valid until the next pass."""
         return self._logits[self._group.bounds[index] : self._group.bounds[index + 1]]
+
+    def logits_at(self, index: int, positions: list[int]) -> torch.Tensor:
+        """[len(positions), V], for positions that were scored."""
+        return self._logits[self._group.arrays["source"][index, positions].tolist()]
 
     def source(self, index: int) -> np.ndarray:
         """Each mask's row of `logits(index)`."""

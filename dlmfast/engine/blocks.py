@@ -61,6 +61,15 @@ class BlockGrid:
         gap = 0 if self.suffix_window is None else max(visible - 1 - (stop + self.suffix_window), 0)
         return Block(start, stop, sub_start, sub_stop, visible - gap, leading=False, context=start, gap=gap)
 
+    def whole_block_at(self, position: int) -> Block:
+        """The block in one piece, with a leading position among the others."""
+        block = self.block_at(position)
+        first = max(block.start, self.start)
+        if not self.decoding.block_causal:
+            return block._replace(sub_start=first, sub_stop=block.stop)
+        context = self.attention.floor(max(min(block.start, first - self.decoding.shift), 0))
+        return Block(block.start, block.stop, first, block.stop, block.stop, leading=False, context=context)
+
     def refreshes(self, block: Block) -> bool:
         """Whether the block's first pass starts at the sequence's first position, under a prefix or dual cache."""
         return (block.start - self.start) // self.block_length % self.refresh_every == 0

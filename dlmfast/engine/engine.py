@@ -76,20 +76,28 @@ class Engine:
         return len(self._scheduler.waiting)
 
     def add(
-        self, prompt: Any, *, priority: float = 0, sampler: Callable[..., Sampler] = Sampler, **options: Any
+        self,
+        prompt: Any,
+        *,
+        priority: float = 0,
+        top_logprobs: int = 0,
+        sampler: Callable[..., Sampler] = Sampler,
+        **options: Any,
     ) -> Request:
         """Queues one prompt's ids, with the keywords of `DecodeParams`. A bad request raises ValueError here.
 
-        So does one that the KV cache could never hold. Waiting requests start with the lowest `priority`. `sampler`
-        lets the drop-ins score as upstream does.
+        So does one that the KV cache could never hold. Waiting requests start with the lowest `priority`.
+        `top_logprobs` is how many tokens `Request.top_logprobs` lists. `sampler` lets the drop-ins score as upstream.
         """
-        return self._queue(priority, prompt, _params(options), False, sampler)
+        keywords = {"make_sampler": sampler, "top_logprobs": top_logprobs}
+        return self._queue(priority, self.processor.request, prompt, _params(options), False, **keywords)
 
     def add_infill(
         self,
         tokens: Any,
         *,
         priority: float = 0,
+        top_logprobs: int = 0,
         sampler: Callable[..., Sampler] = Sampler,
         random: np.random.Generator | None = None,
         first_step: int = 0,
@@ -101,7 +109,15 @@ class Engine:
         """
         if "gen_length" in options:
             raise UnknownOption("infilling takes no gen_length: the masks in tokens set the length")
-        return self._queue(priority, tokens, _params(options), True, sampler, random, first_step)
+        keywords = {"make_sampler": sampler, "top_logprobs": top_logprobs, "random": random, "first_step": first_step}
+        return self._queue(priority, self.processor.request, tokens, _params(options), True, **keywords)
+
+    def add_scoring(self, tokens: Any, start: int, masked: np.ndarray, priority: float, **options: Any) -> Request:
+        """Queues one pass over `tokens` with the positions `masked` hidden, which lie in its last block.
+
+        The result covers the continuation, which begins at `start`, as `ScoringSequence` describes.
+        """
+        return self._queue(priority, self.processor.scoring_request, tokens, start, masked, _params(options))
 
     def abort(self, request: Request) -> Result:
         """Ends a request, unless it has finished, and returns its result so far. `step` will not report it."""
@@ -166,11 +182,11 @@ class Engine:
             self._finish(request, None if error is None else "error", error)
         return [(request, request.result()) for request, _ in ended]
 
-    def _queue(self, priority: float, ids: Any, params: DecodeParams, infill: bool, *sampling: Any) -> Request:
+    def _queue(self, priority: float, build: Callable[..., Request], *arguments: Any, **keywords: Any) -> Request:
         priority = real("priority", priority, least=-np.inf)
         self._runner.wake()
         try:
-            request = self.processor.request(ids, params, infill, *sampling)
+            request = build(*arguments, **keywords)
             self._scheduler.add(request, priority)
         finally:
             if not self.busy:

@@ -17,12 +17,13 @@ from ..sampling import policies
 from ..sampling.policies.one_step import OneStep
 from ..sampling.policy_state import PolicyState
 from ..sampling.sampler import Sampler, new_generator
-from ..utils.checks import token_id
-from ..utils.limits import MAX_LENGTH
+from ..utils.checks import integer, token_id
+from ..utils.limits import MAX_LENGTH, MAX_TOP_LOGPROBS
 from .blocks import BlockGrid
 from .kv_pool import KVPool
 from .prompts import check_ids, read_prompts
 from .request import Request
+from .scoring import ScoringSequence
 from .sequence import Sequence
 
 
@@ -33,6 +34,7 @@ class Processor:
         self.banned = Banned()
         self.rule: Any = None
         self.count = self.longest = 0
+        self.numbers_rows = True  # in error messages; it suits a caller who has added all requests
 
     def resolve(self, params: DecodeParams) -> DecodeParams:
         """The options that a request is decoded with. Raises ValueError if no prompt could be decoded with them.
@@ -43,6 +45,8 @@ class Processor:
         decoding, mask_id = self.info.decoding, resolve_mask_id(self.info, params.mask_id)
         end_ids = self._end_ids(params, mask_id)
         self._check_banned(params, mask_id)
+        if params.logit_bias:
+            token_id("a key of logit_bias", int(next(reversed(params.logit_bias))), self.info.vocab)
         self._check_approximations(params)
         block_length = params.block_length or decoding.block_length
         sub_block_length = params.sub_block_length or decoding.default_sub_block(params.block_length) or block_length
@@ -53,6 +57,7 @@ class Processor:
         return dataclasses.replace(
             params,
             policy=decoding.policy if params.policy is None else params.policy,
+            temperature=0.0 if params.top_p == 0 else params.temperature,
             block_length=block_length,
             sub_block_length=sub_block_length,
             mask_id=mask_id,
@@ -60,52 +65,69 @@ class Processor:
             constraint=bound,
         )
 
-    def request(
-        self,
-        ids: Any,
-        params: DecodeParams,
-        infill: bool,
-        make_sampler: Callable[..., Sampler],
-        random: np.random.Generator | None = None,
-        first_step: int = 0,
-    ) -> Request:
+    def request(self, ids: Any, params: DecodeParams, infill: bool, **keywords: Any) -> Request:
         """Raises ValueError for a bad request, and then leaves no trace of it."""
         given = self._ids("tokens" if infill else "prompt", ids)
         params = self.resolve(self._for_infilling(params, len(given)) if infill else params)
-        mask_id = params.mask_id
-        assert mask_id is not None and params.eos_id is not None
         grid = self._grid(given, params, infill)
+        answer = slice(grid.start, grid.stop if infill else grid.start + params.gen_length)
+        sequence = self._sequence(Sequence, given, grid, answer, params, **keywords)
+        return Request(sequence, params, slice(0, len(given)) if infill else answer, self.backend.name)
+
+    def scoring_request(self, ids: Any, start: int, masked: np.ndarray, params: DecodeParams) -> Request:
+        truth = self._ids("tokens", ids)
+        params = self.resolve(self._for_infilling(params, len(truth)))
+        assert params.block_length
+        block_length = params.block_length if self.info.decoding.block_causal else len(truth)
+        grid = BlockGrid(self.info.decoding, len(truth), start, len(truth), block_length, block_length)
+        tokens, answer = truth.copy(), slice(start, len(truth))
+        if (tokens[answer] == params.mask_id).any():
+            raise ValueError("a continuation cannot hold the mask token")
+        tokens[masked] = params.mask_id
+        sequence = self._sequence(functools.partial(ScoringSequence, truth=truth), tokens, grid, answer, params)
+        return Request(sequence, params, answer, self.backend.name)
+
+    def _sequence(
+        self,
+        kind: Callable[..., Sequence],
+        given: np.ndarray,
+        grid: BlockGrid,
+        answer: slice,
+        params: DecodeParams,
+        make_sampler: Callable[..., Sampler] = Sampler,
+        top_logprobs: int = 0,
+        random: np.random.Generator | None = None,
+        first_step: int = 0,
+    ) -> Sequence:
+        top_count, mask_id = integer("top_logprobs", top_logprobs, most=MAX_TOP_LOGPROBS), params.mask_id
+        assert mask_id is not None and params.eos_id is not None
         self._check_length(grid.length)
         if self.pool is not None and grid.start < grid.stop:
             self.pool.check(grid.length, 2 if params.cfg_scale else 1)
-        tokens = np.concatenate([given, np.full(grid.length - len(given), mask_id)])
-
         policy = policies.resolve(params.policy)
         if isinstance(policy, OneStep):  # one object, so that a pass can tell at once that its rows agree
             self.rule = policy = self.rule if policy == self.rule else policy
         if self.banned.ids != params.banned_ids:  # likewise
             self.banned = Banned(params.banned_ids)
-        banned = self.banned
-        sampler = make_sampler(**Sampler.options_from(params) | {"banned": banned, "mask_id": mask_id})
-        answer = slice(grid.start, grid.stop if infill else grid.start + params.gen_length)
         # A request that draws nothing leaves torch's generator alone.
         if random is None and (params.temperature or "random" in policy.needs):
             random = new_generator(params.seed)
-        self.count += 1
-        sequence = Sequence(
-            index=self.count - 1,
-            tokens=tokens,
+        index, self.count = self.count, self.count + 1
+        return kind(
+            index=index,
+            tokens=np.concatenate([given, np.full(grid.length - len(given), mask_id)]),
             grid=grid,
             answer=answer,
-            base_sampler=sampler,
-            policy_state=PolicyState(policy, self.backend, mask_id, banned, surplus=grid.stop - answer.stop),
+            base_sampler=make_sampler(**Sampler.options_from(params) | {"banned": self.banned, "mask_id": mask_id}),
+            policy_state=PolicyState(policy, self.backend, mask_id, self.banned, surplus=grid.stop - answer.stop),
             end_ids=frozenset(params.eos_id),
             stop_at_eos=params.stop_at_eos,
             random=random,
-            constrain=None if params.constraint is None else functools.partial(params.constraint.apply, self.backend),
+            constraint=params.constraint,
             steps=first_step,
+            top_count=top_count,
+            label=f"row {index}" if self.numbers_rows else "this answer",
         )
-        return Request(sequence, params, slice(0, len(tokens)) if infill else answer, self.backend.name)
 
     def _for_infilling(self, params: DecodeParams, length: int) -> DecodeParams:
         """It never stops early. It has one block, unless the caller or the attention pattern says otherwise."""
@@ -137,7 +159,7 @@ class Processor:
         rows = read_prompts(name, ids).rows()
         if len(rows) != 1:
             raise ValueError(f"a request is one row of ids, and {name} has {len(rows)}; add them one by one")
-        check_ids("the prompt", self.count, rows[0], self.info.vocab)
+        check_ids("the prompt", self.count if self.numbers_rows else None, rows[0], self.info.vocab)
         return rows[0]
 
     def _end_ids(self, params: DecodeParams, mask_id: int) -> tuple[int, ...]:

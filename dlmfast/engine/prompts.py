@@ -47,11 +47,12 @@ def read_prompts(name: str, ids: Any, attention_mask: Any = None) -> Prompts:
     return Prompts([row.astype(np.int64) for row in given], real, single, device)
 
 
-def check_ids(name: str, index: int, row: np.ndarray, vocab: int | None) -> None:
+def check_ids(name: str, index: int | None, row: np.ndarray, vocab: int | None) -> None:
     outside = row[(row < 0) | (row >= (np.inf if vocab is None else vocab))]
     if len(outside):
         size = "" if vocab is None else f" of {vocab} tokens"
-        raise ValueError(f"row {index} of {name} holds the id {outside[0]}, outside the vocabulary{size}")
+        name = name if index is None else f"row {index} of {name}"
+        raise ValueError(f"{name} holds the id {outside[0]}, outside the vocabulary{size}")
 
 
 def read_seeds(seed: Any, rows: int) -> list[Any]:

@@ -54,10 +54,21 @@ class Request:
         """The answer's first tokens, as far as they can no longer change. They are not cut at an end token."""
         return self._sequence.settled().tolist()
 
-    def result(self) -> Result:
-        """The result so far, as a batch of one row. Where nothing is committed yet, it holds the mask id."""
-        tokens, order, confidence = self._arrays()
-        log_odds = self._sequence.log_odds[self._shown]
+    def top_logprobs(self) -> list[list[tuple[int, float]]]:
+        """For each position, the likeliest tokens in the pass that committed it, with their log-probabilities."""
+        noted, order = self._sequence.top_logprobs, self._sequence.order
+        return [noted.get(at, []) if order[at] >= 0 else [] for at in range(self._shown.start, self._shown.stop)]
+
+    def result(self, *, surplus: bool = False) -> Result:
+        """The result so far, as a batch of one row. Where nothing is committed yet, it holds the mask id.
+
+        `surplus` adds the positions past `gen_length` that were decoded to fill a block-causal model's last block.
+        """
+        shown = self._shown
+        if surplus:
+            shown = slice(shown.start, max(shown.stop, self._sequence.decoded_stop))
+        tokens, order, confidence = self._arrays(shown)
+        log_odds = self._sequence.log_odds[shown]
         logprobs = np.where(order < 0, np.float32(0), -np.logaddexp(np.float32(0), -log_odds))
         return Result(
             _row(tokens),
@@ -75,7 +86,7 @@ class Request:
     def last_step(self) -> Step:
         """What the last forward pass did, as a `Step` of one row."""
         sequence = self._sequence
-        tokens, order, confidence = self._arrays()
+        tokens, order, confidence = self._arrays(self._shown)
         phase, zones = None, []
         if sequence.latest is not None:
             start, latest, choice = sequence.last_step()
@@ -87,8 +98,8 @@ class Request:
         done = self.finish_reason is not None
         return Step([self.id], _row(tokens), _row(committed), _row(confidence), [done], [phase], [zones])
 
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        sequence, shown = self._sequence, self._shown
+    def _arrays(self, shown: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        sequence = self._sequence
         return sequence.tokens[shown].copy(), sequence.order[shown].copy(), sequence.confidence[shown].copy()
 
     def _start(self) -> None:

@@ -155,6 +155,10 @@ class Runner:
             token_id("the banned id", sampler.banned.ids[-1], logits.shape[1])
         if "weights" in tensors:
             logits = guide(logits, tensors["weights"])
+        if "bias" in tensors:
+            token_id("a key of logit_bias", int(sampler.bias[0][-1]), logits.shape[1])
+            logits = logits.to(torch.float32, copy=True)
+            logits[:, tensors["biased"]] += tensors["bias"]
         inputs = SamplerInput(
             logits.expand(len(group.widths), -1, -1),
             sampler.mask_id,

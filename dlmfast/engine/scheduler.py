@@ -11,6 +11,7 @@ from ..models.forward_batch import Segment
 from ..options import EngineConfig
 from . import cache_modes
 from .batch import Row, Scored
+from .constraint_budget import ConstraintBudget
 from .kv_pool import KVPool, SlotTable
 from .lookahead import Lookahead
 from .request import Request
@@ -54,6 +55,7 @@ class Scheduler:
         self._queue: list[tuple[float, int, Request]] = []
         self._blocked: Request | None = None  # the first in the queue, if it cannot fit until another has finished
         self._passes = 0
+        self._constraints = ConstraintBudget()
         self._weights_version = 0
 
     def add(self, request: Request, priority: float) -> None:
@@ -67,6 +69,7 @@ class Scheduler:
                 self._queue = sorted(entry for entry in self._queue if entry[-1] in self.waiting)
         elif request in self.running:
             del self.running[request]
+            self._constraints.costs.pop(request, None)
             self._release(request._sequence)
         else:
             raise ValueError(f"request {request.id} belongs to another engine")
@@ -77,9 +80,10 @@ class Scheduler:
         self._passes += 1
         budget = self.config.max_batch_tokens or math.inf
         decoding, prompts = list[Request](), list[Request]()
+        resting = self._constraints.sitting_out(self.running)
         for request in self.running:
             sequence = request._sequence
-            if not sequence.done:
+            if not sequence.done and request not in resting:
                 (prompts if self.mode == "exact" and not sequence.forwards else decoding).append(request)
         left = {request: self._rows_left(request._sequence) for request in prompts}
 
@@ -111,6 +115,7 @@ class Scheduler:
             first += len(rows)
         if self.lookahead is not None:
             self.lookahead.end_pass()
+        self._constraints.end_pass()
         return [(each, errors.get(each)) for each in self.running if each._sequence.done or each in errors]
 
     def cancel(self, plan: Plan) -> None:
@@ -134,6 +139,7 @@ class Scheduler:
                     return
                 self.waiting.remove(request)
                 self.running[request] = 0
+                self._constraints.admit(request)
                 request._start()
             heapq.heappop(self._queue)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ from .batch import GroupScores, ScoreRows
 from .blocks import BlockGrid
 from .kv_pool import SlotTable
 from .work import Work
+
+if TYPE_CHECKING:
+    from ..automata.bound import BoundConstraint
 
 NO_DRAWS = np.empty(0)
 PLAIN_STEP = Choice(NO_POSITIONS)  # stands for a choice that the kernels have made
@@ -41,14 +45,16 @@ class Sequence:
     end_ids: frozenset[int]
     stop_at_eos: bool
     random: np.random.Generator | None
-    constrain: Callable[..., BlockScores] | None
+    constraint: BoundConstraint | None
     steps: int  # including those that committed nothing
+    top_count: int  # how many of the likeliest tokens to note at each commit
+    label: str  # for error messages
 
     def __post_init__(self) -> None:
         self.mask_id, self.policy = self.base_sampler.mask_id, self.policy_state.policy
         self.logits_blocks = self.policy.logits_blocks
         # The policy, if the kernels may apply it. A constraint changes the scores after the kernels have run.
-        self.device_rule = self.policy.device_rule if self.constrain is None else None
+        self.device_rule = self.policy.device_rule if self.constraint is None else None
         self.given = self.tokens != self.mask_id
         self.unmasked = int(np.count_nonzero(self.given[self.grid.start : self.grid.stop]))
         self.copies = 2 if self.base_sampler.cfg_scale else 1
@@ -56,6 +62,8 @@ class Sequence:
         self.confidence, self.log_odds = np.zeros((2, len(self.tokens)), np.float32)  # at each position's commit
         self.commits = self.forwards = self.commits_before_pass = self.cached_tokens = 0
         self.work = Work()
+        self.top_logprobs: dict[int, list[tuple[int, float]]] = {}  # by position
+        self.constraint_seconds = 0.0  # of the host's time, since the scheduler last read them
         self.tables: list[SlotTable] = []  # one for each of `copies`, while it runs with a cache
         # The last step: where its sub-block starts, its choice, and a list and an index that give its scores.
         self.latest: tuple[int, Choice, ScoreRows | list[BlockScores], int] | None = None
@@ -77,6 +85,13 @@ class Sequence:
         stop = self.block.sub_start if self.policy.may_remask and not self.done else self.first_mask
         return self.tokens[self.answer.start : min(stop, self.answer.stop)]
 
+    @property
+    def decoded_stop(self) -> int:
+        """The end of the answer, or of the last sub-block that holds a part of it."""
+        return (
+            self.grid.block_at(self.answer.stop - 1).sub_stop if self.answer.stop < self.grid.stop else self.grid.stop
+        )
+
     def draws(self) -> np.ndarray:
         """The uniform numbers that choose this step's tokens, one for each mask. They are drawn once."""
         if self.random is None or not self.sampler.temperature:
@@ -92,6 +107,7 @@ class Sequence:
     def advance(self, group: GroupScores, index: int) -> None:
         """Takes one step on the scores of the current state, which are those of the group's row `index`."""
         rows: ScoreRows | list[BlockScores] = group.scores
+        own = index
         if not group.all_sound:
             self._check(rows[index])
         if group.commits is not None and not self.block.leading:
@@ -109,6 +125,8 @@ class Sequence:
             self.confidence[at], self.log_odds[at] = confidence, log_odds
             masked.remove(pick)
         self.unmasked += len(commits)
+        if self.top_count:
+            self._note_likeliest(group, own, [pick for pick, *_ in commits])
         if choice.remask.size:
             at = first + choice.remask
             self.tokens[at], self.order[at], self.confidence[at], self.log_odds[at] = self.mask_id, -1, 0, 0
@@ -126,9 +144,8 @@ class Sequence:
 
     def _choose(self, group: GroupScores, index: int) -> tuple[BlockScores, Choice]:
         scores = group.scores[index]
-        if self.constrain is not None:
-            scores = self._constrained(self.constrain, scores, group.logits(index), group.source(index))
-            self._check(scores)
+        if self.constraint is not None:
+            scores = self._constrained(scores, group.logits(index), group.source(index))
         if self.block.leading:
             return scores, Choice(np.array(self.masked))
         return scores, self.ask(self.policy_state, scores, group.logits(index) if self.logits_blocks else None)
@@ -145,19 +162,29 @@ class Sequence:
         if scores.token.min() == BAD_LOGITS:
             position = self.block.sub_start - self.answer.start + scores.token.argmin()
             raise BadLogits(
-                f"the model's logits for row {self.index} at step {self.steps} (answer position {position}) "
+                f"the model's logits for {self.label} at step {self.steps} (answer position {position}) "
                 f"{BAD_LOGITS_CAUSE}"
             )
 
-    def _constrained(
-        self, constrain: Callable[..., BlockScores], scores: BlockScores, logits: torch.Tensor, source: np.ndarray
-    ) -> BlockScores:
-        sampler, uniform = self.sampler, None
-        if sampler.temperature:
+    def _note_likeliest(self, group: GroupScores, index: int, picks: list[int]) -> None:
+        logprobs = self.sampler.log_probabilities(group.logits_at(index, picks))
+        logprobs[:, self.mask_id] = -np.inf  # it counts in the softmax, but is never the token
+        values, ids = (each.tolist() for each in logprobs.topk(min(self.top_count, logprobs.shape[1])))
+        for pick, *pairs in zip(picks, ids, values, strict=True):
+            likeliest = [(token, value) for token, value in zip(*pairs, strict=True) if value > -np.inf]
+            self.top_logprobs[self.block.sub_start + pick] = likeliest
+
+    def _constrained(self, scores: BlockScores, logits: torch.Tensor, source: np.ndarray) -> BlockScores:
+        assert self.constraint is not None
+        started, uniform = time.perf_counter(), None
+        if self.sampler.temperature:
             uniform = np.zeros(len(source))
             uniform[self.masked] = self.draws()
-        block_start = self.block.sub_start - self.answer.start
-        return constrain(self.tokens[self.answer], block_start, scores, logits, source, sampler, uniform)
+        place = self.tokens[self.answer], self.block.sub_start - self.answer.start
+        scores = self.constraint.apply(self.policy_state.backend, *place, scores, logits, source, self.sampler, uniform)
+        self.constraint_seconds += time.perf_counter() - started
+        self._check(scores)
+        return scores
 
     def _enter(self, position: int) -> None:
         self.block = block = self.grid.block_at(position)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..options import DEFAULT_BLOCK_LENGTH, DEFAULT_POLICY
@@ -58,6 +58,7 @@ class Family:
     mask_token: str | None = None  # for a config without mask_token_id
     end_tokens: tuple[str, ...] = ()  # end an answer, besides the end-of-text, end-of-turn and padding tokens
     has_diffusion_generate: bool = False  # whether the official class has Dream's sampler as a method
+    template_defaults: Mapping[str, Any] = field(default_factory=dict)  # variables that its authors give the template
     variant: str | None = None  # the word in a checkpoint's name that tells two families of one model_type apart
 
 
@@ -166,6 +167,7 @@ QWEN3_MDLM = replace(
     decoding=Decoding(block_length=32, policy="topk:k=1"),
     keys={**_LLAMA_KEYS, "head_dim": ("head_dim",)},
     mask_token="<|mask|>",
+    template_defaults={"enable_thinking": False},
     variant="mdlm",
 )
 

@@ -14,7 +14,7 @@ import torch
 from ..ops.buffers import Banned, SamplerInput, SamplerOutput, filter_row, logit_scale
 from ..ops.interface import Backend
 from ..ops.rules import Rule
-from ..options import DecodeParams
+from ..options import DecodeParams, LogitBias
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Sampler:
     banned: Banned = field(default_factory=Banned)
     mask_id: int = -1
     cfg_scale: float = 0.0
+    logit_bias: LogitBias | None = None
 
     @staticmethod
     def options_from(params: DecodeParams) -> dict[str, Any]:
@@ -47,6 +48,17 @@ class Sampler:
         return filter_row(self.scale or 1.0, None if self.top_p == 1 else self.top_p, self.top_k)
 
     @functools.cached_property
+    def bias(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that `logit_bias` names, and what it adds to their logits."""
+        given: dict[str, float] = self.logit_bias or {}
+        return np.array(list(map(int, given)), np.int64), np.array(list(given.values()), np.float32)
+
+    def log_probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        """fp32 [n, V], of the distribution that the scores describe."""
+        banned = self.banned.table(logits)
+        return (logits.float() if banned is None else logits.float().masked_fill(banned, -math.inf)).log_softmax(-1)
+
+    @functools.cached_property
     def scale(self) -> float:
         return logit_scale(self.temperature)
 
@@ -55,7 +67,7 @@ class Sampler:
         """Rows for which this is equal are scored by the same launches, each with its own numbers."""
         if type(self) is not Sampler:  # a subclass may read any field
             return type(self), *(getattr(self, each.name) for each in dataclasses.fields(self))
-        return self.mask_id, self.banned, bool(self.cfg_scale), bool(self.temperature) and self.filters
+        return self.mask_id, self.banned, self.logit_bias, bool(self.cfg_scale), bool(self.temperature) and self.filters
 
     def at_step(self, step: int) -> Sampler:
         """The sampler of a request that has taken this many steps, for a subclass that changes as it goes."""

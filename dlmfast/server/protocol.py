@@ -45,7 +45,6 @@ NEUTRAL: dict[str, list[Any]] = {
     "ignore_eos": [False],
     "include_stop_str_in_output": [False],
     "length_penalty": [1],
-    "logit_bias": [{}],
     "min_p": [0],
     "min_tokens": [0],
     "modalities": [["text"]],

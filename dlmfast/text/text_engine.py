@@ -29,6 +29,7 @@ class TextEngine:
         """`config` holds the keywords of `Engine`."""
         self.engine = Engine(model, **config)
         self.info, self.tokenizer, self.detokenizer = self.engine.info, tokenizer, Detokenizer(tokenizer)
+        self.engine.processor.numbers_rows = False  # the count includes other callers' answers
         self._live: dict[Request, Completion] = {}
         self._abandoned: deque[Completion] = deque()
         self._lock = threading.Lock()

@@ -6,6 +6,9 @@ from __future__ import annotations
 MAX_LENGTH = 1 << 17
 # Drafts that one forward pass scores for each request.
 MAX_LOOKAHEAD = 32
+# Tokens that one request's `logit_bias` may name, and alternatives that it may ask for at each position.
+MAX_BIASED_TOKENS = 10_000
+MAX_TOP_LOGPROBS = 20
 # Levels of lists and mappings in any JSON, YAML or TOML.
 MAX_NESTING = 100
 # Characters of a text, JSON, TOML or YAML file that is read whole, and of one row or prompt in a longer file.
@@ -38,7 +41,7 @@ MAX_SHOTS = 1_000
 MAX_TRACES = 4_096
 # Runs of one sweep.
 MAX_RUNS = 10_000
-# Monte Carlo draws for one log-likelihood in lm-eval.
+# Monte Carlo draws for one log-likelihood.
 MAX_DRAWS = 100_000
 # Layers that a model's config may have, and tensors in a checkpoint. LLaDA2.0-mini has about 15,000.
 MAX_LAYERS = 1024
