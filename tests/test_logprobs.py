@@ -62,7 +62,9 @@ def test_the_likeliest_token_is_the_greedy_one_also_with_drafts(name, cache):
     request = engine.add([5, 6, 7], gen_length=10, block_length=4, policy="topk", top_logprobs=2, stop_at_eos=False)
     result = finish(engine)[request]
     tokens, logprobs = zip(*(listed[0] for listed in request.top_logprobs()), strict=True)
-    assert list(tokens) == result.tokens[0].tolist() and logprobs == pytest.approx(result.logprobs[0].tolist(), abs=1e-5)
+    assert list(tokens) == result.tokens[0].tolist() and logprobs == pytest.approx(
+        result.logprobs[0].tolist(), abs=1e-5
+    )
 
 
 def test_costly_constraints_take_turns_and_rest_beside_a_cheap_request(monkeypatch):

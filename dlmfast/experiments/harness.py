@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
@@ -27,17 +28,21 @@ from ..evaluation.timing import TimedEngine
 from ..models.info import describe
 from ..options import DEFAULT_POLICY, DecodeParams, EngineConfig, LoadConfig, options_of
 from ..sampling import policies
+from ..text import likelihood
 from ..text.completion import Completion
 from ..text.prompts import Prompt, PromptEncoder
+from ..text.text_engine import TextEngine
 from ..utils.checks import integer, real, unknown
 from ..utils.limits import MAX_DRAWS
 from ..utils.text import before_stop
-from .likelihood import Scorer
 
 __all__ = ["DiffusionLM"]
 
 _DECODING = options_of(DecodeParams, EngineConfig)
 _LOADING = options_of(LoadConfig)
+# The longest window of a text that `loglikelihood_rolling` scores at once, unless the model is shorter.
+WINDOW = 2048
+BOUND = "a diffusion model's log-likelihood is an estimated lower bound, so its perplexity is an upper bound"
 _KNOWN = ("pretrained", "mc_num", "regex", "json_schema", *_DECODING, *_LOADING)
 
 
@@ -83,15 +88,20 @@ class DiffusionLM(LM):
         # Only what the user gave overrides a task's own sampling.
         self.options = {key: value for key, value in keywords.items() if key != "temperature" or key in options}
         self.encoder = PromptEncoder(self.tokenizer)
-        self.scorer = Scorer(self.model, self.info, keywords["mask_id"], self.settings)
+        # A likelihood's passes are all first ones, so only an exact cache can help them.
+        config = self.settings.keywords(EngineConfig) | {"cache": None, "lookahead": 0}
+        scoring = {key: keywords[key] for key in (*likelihood.OPTIONS, "banned_ids") if key in keywords}
+        self.scorer = likelihood.Scorer(TextEngine(self.model, self.tokenizer, **config), self.encoder, scoring)
+        self.bounded = False  # whether a perplexity has been asked for
         self.counts: dict[str, Any] = dict.fromkeys(metrics.COUNTS, 0)
 
     @functools.cached_property
     def engine(self) -> TimedEngine:
-        """Built on first use: scoring needs none, and works for a model that the engine's options do not suit."""
+        """Built on first use: scoring has its own, and works for a model that the `cache` does not suit."""
         return TimedEngine(self.model, self.tokenizer, **self.settings.keywords(EngineConfig))
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        self.scorer.engine.engine.reset_prefix_cache()  # frees its memory
         repeats: Counter[str] = Counter()
         asked = []
         for context, wishes in (request.args for request in requests):
@@ -101,7 +111,7 @@ class DiffusionLM(LM):
         answers, size = [], BATCHES * self.settings.batch_size
         for start in _shown(range(0, len(asked), size), "generating", disable_tqdm):
             completions = {
-                Completion(Prompt(self.encoder.context(context) or self._opening()), options): (context, wishes)
+                Completion(Prompt(self.encoder.context(context) or self.scorer.opening()), options): (context, wishes)
                 for context, wishes, options in asked[start : start + size]
             }
             try:
@@ -118,17 +128,23 @@ class DiffusionLM(LM):
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         answers = []
         for request in _shown(requests, "scoring", disable_tqdm):
-            context, target = self.encoder.pair(*request.args)
-            context = context or self._opening()
-            self.info.check_length(len(context) + len(target))
-            rng = np.random.default_rng(self._seed(*request.args))
-            estimate = self.scorer.estimate(context, target, self.draws, rng) if target else 0.0
-            answers.append((estimate, self.scorer.is_greedy(context, target)))
+            pair, stream = self.scorer.pair(*request.args), np.random.default_rng(self._seed(*request.args))
+            answers.append((self.scorer.estimate([pair], self.draws, [stream])[0], self.scorer.is_greedy(pair)))
             self.cache_hook.add_partial("loglikelihood", request.args, answers[-1])
         return answers
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        raise ValueError("dlmfast has no loglikelihood_rolling, so it cannot run a perplexity task")
+        """A lower bound for each text, in windows that see only the token before them."""
+        warnings.warn(BOUND, stacklevel=2)
+        self.bounded, size, answers = True, min(self.info.max_length or WINDOW, WINDOW) - 1, []
+        for request in _shown(requests, "scoring", disable_tqdm):
+            tokens = self.scorer.opening()
+            tokens += self.tokenizer(request.args[0], add_special_tokens=False, verbose=False)["input_ids"]
+            pairs = [self.scorer.pair([tokens[at - 1]], tokens[at : at + size]) for at in range(1, len(tokens), size)]
+            stream = np.random.default_rng(self._seed(*request.args))
+            answers.append(sum(self.scorer.estimate(pairs, self.draws, [stream] * len(pairs)), 0.0))
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, answers[-1])
+        return answers
 
     @property
     def tokenizer_name(self) -> str:
@@ -147,6 +163,7 @@ class DiffusionLM(LM):
         speeds = {name: rates[name] for name in ("tokens_per_forward", "answer_tps", "srr", "tps")}
         info = {"dlmfast_version": __version__, "policy": self.policy, "quantize": self.info.quantize, **speeds}
         info |= {"answers": self.counts["traces"], "cut_off": self.counts["cut_off"]}
+        info |= {"perplexity_note": BOUND} if self.bounded else {}
         if DiffusionLM.on_report is not None:
             DiffusionLM.on_report(info)
         return info
@@ -158,10 +175,6 @@ class DiffusionLM(LM):
         self.counts["tokens"] += len(completion.output.token_ids)
         self.counts["forwards"] += completion.output.forwards
         self.counts["seconds"] += seconds
-
-    def _opening(self) -> list[int]:
-        """What stands for an empty context."""
-        return [self.info.eos_ids[0] if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
 
     def _seed(self, *request: Any) -> int:
         """From the request itself, so that the batch and the order of the tasks change nothing."""

@@ -11,8 +11,10 @@ from typing import Any
 from ..loading.api import load
 from ..models.info import unwrap
 from ..options import DecodeParams, EngineConfig, LoadConfig, UnknownOption, split
-from ..utils.checks import integer
+from ..sampling.sampler import new_generator
+from ..utils.checks import integer, one_of
 from ..utils.limits import MAX_SAMPLES
+from . import likelihood
 from .completion import Completion, CompletionOutput, sample_seed
 from .prompts import Prompt, PromptEncoder, build_constraint, read_stops
 from .text_engine import TextEngine, raise_error
@@ -93,6 +95,26 @@ class LLM:
         engine, (completion,) = self._prepare([encoded], n, stop, regex, json_schema, choices, options)
         completion.stream = True
         return Stream(engine, completion)
+
+    def loglikelihood(
+        self, contexts: Any, continuations: Any, mc_num: int = 128, seed: int | None = None, **options: Any
+    ) -> list[float]:
+        """For each pair of texts or ids, a lower bound on log p(continuation | context), in nats.
+
+        It is estimated from up to `mc_num` passes for each block. docs/rollouts.md describes it, and the `options`.
+        """
+        for name in options:
+            one_of("option of loglikelihood", name, likelihood.OPTIONS)
+        scorer = likelihood.Scorer(self._text_engine, self._encoder, options)
+        before, after = likelihood.as_list("contexts", contexts), likelihood.as_list("continuations", continuations)
+        if len(before) != len(after):
+            raise ValueError(
+                f"loglikelihood takes pairs, and has {len(before)} contexts for {len(after)} continuations"
+            )
+        pairs = [scorer.pair(*each) for each in zip(before, after, strict=True)]
+        # All pairs get the same masks, so a pair's value does not depend on the others, and differences are steadier.
+        shared = int(new_generator(DecodeParams(seed=seed).seed).integers(2**62))
+        return scorer.estimate(pairs, mc_num, (new_generator(shared) for _ in pairs))
 
     def update_weights(self, named_tensors: Any) -> None:
         """Overwrites weights in place, from a mapping or pairs of official name and tensor: all of them, or none."""

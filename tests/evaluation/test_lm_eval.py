@@ -1,4 +1,3 @@
-import itertools
 import json
 import math
 import os
@@ -7,10 +6,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import torch
 from evaluation_support import DREAM, LLADA, ROWS, SDAR, read_rows, write_rows
 
 import dlmfast
+from dlmfast.experiments import harness
 from dlmfast.experiments.harness import DiffusionLM
 from dlmfast.utils import text
 
@@ -19,27 +18,22 @@ def requests(*pairs):
     return [SimpleNamespace(args=pair) for pair in pairs]
 
 
-def exact(lm, context, target, cfg_scale):
-    """The mean, over every order of unmasking, of the chain rule's log-probability."""
-    mask, shift, total = lm.model.config.mask_token_id, int(lm.model.arch.family == "dream"), 0
-    for order in itertools.permutations(range(len(target))):
-        tail = [mask] * len(target)
-        for at in order:
-            rows = torch.tensor([context + tail, [mask] * len(context) + tail])
-            given, without = lm.model(rows).logits[:, len(context) + at - shift]
-            total += float((given + cfg_scale * (given - without)).log_softmax(-1)[target[at]])
-            tail[at] = target[at]
-    return total / math.factorial(len(target))
+def test_loglikelihood_is_that_of_llm():
+    lm = DiffusionLM(LLADA, device="cpu", cfg_scale=1.5, cache="dual")
+    ((estimate, _),) = lm.loglikelihood(requests(("The answer:", "7#9")))
+    expected = dlmfast.LLM(lm.model, lm.tokenizer).loglikelihood("The answer:", "7#9", cfg_scale=1.5)
+    assert [estimate] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize(("folder", "cfg_scale"), [(LLADA, 0), (DREAM, 0), (LLADA, 1.5)])
-def test_loglikelihood_agrees_with_an_enumeration(folder, cfg_scale):
-    lm = DiffusionLM(folder, device="cpu", mc_num=30_000, batch_size=4, cfg_scale=cfg_scale)
-    for continuation, tolerance in (("7", 1e-5), ("7#9", 5e-3)):
-        context, target = (lm.tokenizer(each)["input_ids"] for each in ("The answer:", continuation))
-        assert len(target) == len(continuation)
-        ((estimate, _),) = lm.loglikelihood(requests(("The answer:", continuation)))
-        assert estimate == pytest.approx(exact(lm, context, target, cfg_scale), rel=tolerance)
+def test_a_rolling_likelihood_covers_each_token_once_and_is_called_a_bound(monkeypatch):
+    monkeypatch.setattr(harness, "WINDOW", 4)
+    lm = DiffusionLM(SDAR, device="cpu")
+    with pytest.warns(UserWarning, match="lower bound"):
+        values = lm.loglikelihood_rolling(requests(("7#9#7#9",), ("",)))
+    ids, llm = lm.tokenizer("7#9#7#9")["input_ids"], dlmfast.LLM(lm.model, lm.tokenizer)
+    windows = llm.loglikelihood([[], ids[2:3], ids[5:6]], [ids[:3], ids[3:6], ids[6:]])
+    assert len(ids) == 7 and values == pytest.approx([sum(windows), 0])
+    assert "upper bound" in lm.get_model_info()["perplexity_note"]
 
 
 def test_a_score_depends_on_its_request_alone():
@@ -55,7 +49,8 @@ def test_is_greedy_follows_topk():
     lm = DiffusionLM(LLADA, device="cpu")
     context = lm.tokenizer("Once upon")["input_ids"]
     greedy = dlmfast.decode(lm.model, context, 4, 4, "topk", stop_at_eos=False).tokens[0].tolist()
-    assert lm.scorer.is_greedy(context, greedy) and not lm.scorer.is_greedy(context, [*greedy[:3], greedy[3] + 1])
+    right, wrong = (lm.scorer.pair(context, [*greedy[:3], greedy[3] + off]) for off in (0, 1))
+    assert lm.scorer.is_greedy(right) and not lm.scorer.is_greedy(wrong)
 
 
 def test_generate_until_is_decode_cut_at_the_stop():
