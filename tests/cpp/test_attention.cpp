@@ -1,19 +1,16 @@
-// The attention kernel without Python, for ASan and UBSan. Every buffer has its exact size, so a stray access is
-// caught.
+// The attention kernel, against its definition in double.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <numeric>
-#include <random>
 
 #include "attention.h"
+#include "support.h"
 
 using namespace dlmfast;
 
 namespace {
-
-std::mt19937 rng(0);
 
 // An array of any dtype, as the kernel sees it and as numbers.
 struct Values {
@@ -56,8 +53,8 @@ struct Shape {
 };
 
 // A padding row, an empty span, and two spans that share the slots. The second has one query, which sees them all.
-// Returns on how many targets the result is wrong, or changes with the number of threads.
-int failures(Dtype dtype, Shape shape) {
+// On each target the result must be right, and the same for any number of threads.
+void test_attention(Dtype dtype, Shape shape) {
   const auto [length, slots, heads, kv_heads, size] = shape;
   const int tokens = length + 2;
   const Values queries(dtype, tokens * heads * size);
@@ -88,19 +85,17 @@ int failures(Dtype dtype, Shape shape) {
   job.slot_table = table.data(), job.key_counts = counts.data(), job.queries = queries.bytes.data();
   const int64_t stride = size * bytes_of(dtype);
   job.keys = {keys.bytes.data(), slots * stride, stride}, job.values = {values.bytes.data(), slots * stride, stride};
-  int failed = 0;
   for (const std::string& target : simd_targets()) {
     Values alone(dtype, q.size()), shared(dtype, q.size());
     job.out = alone.bytes.data(), attention(job, target, 1);
     job.out = shared.bytes.data(), attention(job, target, 3);
     const auto close = [&](double a, double b) { return std::abs(a - b) < (dtype == Dtype::fp32 ? 1e-5 : 5e-3); };
-    if (alone.bytes == shared.bytes && std::equal(expected.begin(), expected.end(), alone.numbers().begin(), close))
-      continue;
+    const bool right = std::equal(expected.begin(), expected.end(), alone.numbers().begin(), close);
+    CHECK(right && alone.bytes == shared.bytes);
+    if (right && alone.bytes == shared.bytes) continue;
     std::printf("%s, dtype %d: %d queries, %d keys, head_dim %d\n", target.c_str(), static_cast<int>(dtype), length,
                 slots, size);
-    failed++;
   }
-  return failed;
 }
 
 }  // namespace
@@ -108,9 +103,7 @@ int failures(Dtype dtype, Shape shape) {
 int main() {
   const Shape shapes[] = {{1, 1, 1, 1, 1},    {3, 65, 4, 2, 3},    {16, 64, 1, 1, 8},  {4, 130, 8, 2, 128},
                           {63, 70, 1, 1, 24}, {33, 129, 2, 2, 17}, {90, 67, 7, 1, 16}, {288, 9, 1, 1, 5}};
-  int cases = 0, failed = 0;
   for (Dtype dtype : {Dtype::fp32, Dtype::fp16, Dtype::bf16})
-    for (const Shape& shape : shapes) cases += simd_targets().size(), failed += failures(dtype, shape);
-  std::printf("C++ attention: %d passed, %d failed\n", cases - failed, failed);
-  return failed > 0;
+    for (const Shape& shape : shapes) test_attention(dtype, shape);
+  return report("attention");
 }

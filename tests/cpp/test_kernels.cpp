@@ -1,9 +1,7 @@
-// The C++ kernels without Python, for ASan and UBSan. Every buffer has its exact size, so a stray access is caught.
+// The kernels of a step: scores, selection, the layers' element-wise parts, and matrix products.
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 #include <cstring>
-#include <random>
 #include <set>
 
 #include "dico.h"
@@ -12,18 +10,12 @@
 #include "matmul.h"
 #include "score.h"
 #include "select.h"
+#include "support.h"
 #include "truncate.h"
 
 using namespace dlmfast;
 
 namespace {
-
-int passed = 0, failed = 0;
-std::mt19937 rng(0);
-
-#define CHECK(condition) ((condition) ? passed++ : (std::printf("line %d: %s\n", __LINE__, #condition), failed++))
-
-double uniform() { return rng() / 4294967296.0; }
 
 struct Columns {
   explicit Columns(int n) : token(n), confidence(n), margin(n), entropy(n), log_odds(n) {}
@@ -39,22 +31,6 @@ struct Columns {
   std::vector<int64_t> token;
   std::vector<float> confidence, margin, entropy, log_odds;
 };
-
-// Eighths below 16 are exact in all three types.
-std::vector<char> encode(const std::vector<float>& values, Dtype dtype) {
-  const size_t size = dtype == Dtype::fp32 ? 4 : 2;
-  std::vector<char> bytes(values.size() * size);
-  for (size_t i = 0; i < values.size(); i++) {
-    uint32_t bits;
-    std::memcpy(&bits, &values[i], 4);
-    const uint32_t magnitude = !std::isfinite(values[i]) ? 0x7c00 | (bits >> 13 & 0x3ff)
-                               : values[i] == 0          ? 0
-                                                         : ((bits & 0x7fffffff) >> 13) - (112 << 10);
-    const uint16_t half = dtype == Dtype::bf16 ? bits >> 16 : (bits >> 16 & 0x8000) | magnitude;
-    std::memcpy(&bytes[i * size], size == 4 ? static_cast<const void*>(&bits) : &half, size);
-  }
-  return bytes;
-}
 
 void test_score(const std::string& target, Dtype dtype, int vocab) {
   std::vector<float> logits(vocab);
@@ -288,6 +264,5 @@ int main() {
         return outcome.picks;
       });
   }
-  std::printf("C++: %d passed, %d failed\n", passed, failed);
-  return failed > 0;
+  return report("kernels");
 }
