@@ -20,6 +20,13 @@ def sample(backend, count, logits=LOGITS, mask_id=MASK, **options):
     return dlmfast.decode(model, [], count, count, f"topk:k={count}", mask_id=mask_id, backend=backend, **options)
 
 
+def check_against_the_reference(backend, *arguments, **options):
+    """The interpreter is too slow for enough draws to judge frequencies by, so its draws must be the reference's."""
+    actual, expected = (sample(each, 24, *arguments, **options) for each in (backend, "torch"))
+    assert torch.equal(actual.tokens, expected.tokens) and len(actual.tokens.unique()) > 1
+    torch.testing.assert_close(actual.confidence, expected.confidence, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("options", "kept"),
@@ -32,8 +39,9 @@ def sample(backend, count, logits=LOGITS, mask_id=MASK, **options):
     ],
 )
 def test_frequencies_fit(backend, options, kept):
-    count = 128 if interpreted(backend) else 1024
-    results = [sample(backend, count, seed=seed, **options) for seed in range(1 if interpreted(backend) else 8)]
+    if interpreted(backend):
+        return check_against_the_reference(backend, seed=0, **options)
+    results = [sample(backend, 1024, seed=seed, **options) for seed in range(8)]
     tokens = torch.cat([result.tokens[0] for result in results])
     counts = tokens.bincount(minlength=8)[kept].numpy()
     assert counts.sum() == len(tokens)
@@ -48,7 +56,9 @@ def test_frequencies_fit(backend, options, kept):
 def test_a_long_tail_of_rare_tokens_gets_its_share(backend):
     logits = torch.full((9000,), -9.0)  # each one in 17,000; together a half
     logits[4000] = 0
-    tokens = sample(backend, 128 if interpreted(backend) else 4096, logits, 0, temperature=1.0, seed=1).tokens[0]
+    if interpreted(backend):
+        return check_against_the_reference(backend, logits, 0, temperature=1.0, seed=1)
+    tokens = sample(backend, 4096, logits, 0, temperature=1.0, seed=1).tokens[0]
     tail, weight = tokens[tokens != 4000], 8998 * math.exp(-9)
     assert stats.binomtest(len(tail), len(tokens), weight / (1 + weight)).pvalue > 1e-3
     assert stats.chisquare(np.histogram(tail, 5, (0, 9000))[0]).pvalue > 1e-3
