@@ -14,6 +14,7 @@ import numpy as np
 import pydantic
 import pytest
 from jsonschema import Draft202012Validator as Validator
+from regex_support import LETTERS, REGEXES, random_pattern
 
 from dlmfast.automata import compiler, regex
 from dlmfast.automata.automaton import from_bytes
@@ -47,34 +48,6 @@ class Language:
                 state = generator.choice(targets)
                 text.append(generator.choice([byte for byte, target in enumerate(row) if target == state]))
             yield text.decode()
-
-
-REGEXES = [
-    *(
-        "",
-        "a|ab",
-        "a*?b??",
-        "^a$|^(b|ab)$",
-        r"\Aa+\Z",
-        "(?i)k[^i]",
-        "(?i:a)b",
-        "(?s).",
-        ".{1,2}",
-        "a{,2}",
-        "a{",
-        "[]a]#",
-    ),
-    *(
-        r"\w\W?",
-        r"\d|\S\s",
-        r"(?a)\w(?u:\w)?",
-        r"[^\Wa]",
-        "(?x) a b # comment",
-        "(?P<name>é|日)+",
-        r"a[^\s\S]*|b[^\s\S]",
-    ),
-]
-LETTERS = ["a", "b", "A", "k", "\u212a", "\u0131", "é", "\u0301", "日", "٣", "\x1c", " ", "\n", "{", "]", "#", "😀"]
 
 
 @pytest.mark.parametrize("pattern", REGEXES)
@@ -170,13 +143,6 @@ def test_all_that_a_schema_writes_is_valid(case):
         validator.validate(json.loads(text))
     for value in values:
         assert language.accepts(json.dumps(value, ensure_ascii=False)), value
-
-
-def random_pattern(generator, depth):
-    atoms = [generator.choice(["a", "b", "[ab]", "ab"]) for _ in range(generator.randint(1, 3))]
-    if depth:
-        atoms[0] = "|".join(random_pattern(generator, depth - 1) for _ in range(generator.randint(1, 2)))
-    return "".join(f"({atom}){generator.choice(['', '', '*', '+', '?', '{2}', '{1,3}'])}" for atom in atoms)
 
 
 def test_a_pattern_beside_lengths_allows_only_strings_that_meet_both():
