@@ -40,11 +40,13 @@ def python(site, *arguments):
     return subprocess.run(command, cwd=site.parent, env=environment, capture_output=True, text=True, input="")
 
 
+@pytest.mark.heavy
 def test_the_layout_does_not_shadow_hugging_faces_kernels_package():
     assert not (ROOT / "kernels" / "__init__.py").exists()
     subprocess.run([sys.executable, "-c", "from transformers import RobertaForMaskedLM"], cwd=ROOT, check=True)
 
 
+@pytest.mark.heavy
 def test_a_wheel_built_from_the_sdist_is_whole(checkout, quick_compiler, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, checkout], check=True)
     wheel = next(tmp_path.glob("*.whl"))
@@ -59,6 +61,7 @@ def test_a_wheel_built_from_the_sdist_is_whole(checkout, quick_compiler, tmp_pat
     assert done.stdout == "1234\n3412\n2143\n4321\n" and done.stderr.startswith("backend=cpu")
 
 
+@pytest.mark.heavy
 def test_without_a_compiler_it_installs_warns_once_and_runs_the_reference(checkout, tmp_path):
     (checkout / "dlmfast" / "kernels").unlink()  # as in a checkout that cannot have symlinks
     environment = {**os.environ, "CC": "/no/compiler", "CXX": "/no/compiler"}
@@ -75,6 +78,7 @@ dlmfast.score(torch.ones(2), "cpu")
     assert "backend 'cpu' needs the C++ extension" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.heavy
 def test_the_gpu_command_rehearsed_and_its_dashboard(checkout, quick_compiler, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # it is only a baseline here, and takes minutes to set up
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # as in a user's shell; test_backends.py has that doctor

@@ -1,7 +1,9 @@
 """`TransducedLM` against enumeration, its beam, and its bad input."""
 
 import gzip
+import importlib.util
 import math
+import os
 import random
 import runpy
 from pathlib import Path
@@ -162,8 +164,8 @@ def test_an_impossible_prefix_is_found_among_deleted_input(build):
     assert model.logp(b"aacab") == -math.inf < model.logp(b"aaca")
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("pynini") and not os.environ.get("CI"), reason="needs pynini")
 def test_the_example_normaliser(tmp_path):
-    pytest.importorskip("pynini")
     script = runpy.run_path(str(Path(__file__).parent.parent / "scripts/penn_treebank.py"))
     (tmp_path / "ptb.txt").write_text(script["build"]().print())
     tokens = [b'"I', b" can", b"'t", b',"', b" she\n said", b".", None]

@@ -14,6 +14,7 @@ WIDE_LOADS = {"ld.global.v4.b32", "cp.async.cg"}
 SHARED_MEMORY = 99 * 1024
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("capability", [*(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89)), 90])
 def test_kernels_compile_without_spills_and_load_128_bits(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -108,6 +108,7 @@ def test_mistakes_are_refused_before_the_model_loads(arguments, message, tmp_pat
         DiffusionLM(str(tmp_path), **arguments)
 
 
+@pytest.mark.heavy
 def test_the_real_lm_eval_runs_both_kinds_of_task(tmp_path):
     choices = [{"question": "Is snow white?", "choices": ["yes", "not at all"], "label": 0}] * 2
     kinds = {

@@ -54,6 +54,7 @@ def workers(out):
     return json.loads(Path(out, "summary.json").read_text())["workers"]
 
 
+@pytest.mark.heavy
 def test_two_nodes_lose_a_worker_and_one_node_resumes(capsys):
     (first, said), (second, _) = torchrun([*EVAL, "--out", "out"], 1, 1, DIE_RANK="1", DIE_AT="45")
     assert first and second and "a worker was lost" in said and not Path("out/summary.json").exists()
