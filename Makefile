@@ -13,7 +13,7 @@ CPP_OBJECTS := $(patsubst %.cpp,build/sanitized/%.o,$(filter-out csrc/module.cpp
 CPP_TESTS := $(patsubst %.cpp,build/sanitized/%,$(wildcard tests/cpp/test_*.cpp))
 
 .PHONY: demo test test-heavy test-slow lint test-cpp test-transformers-4 test-newest-python bench
-.PHONY: build-cpp-tests newest-pythons
+.PHONY: test-newest-torch build-cpp-tests newest-python
 
 demo: .venv/.installed
 	$(BIN)/dlmfast demo
@@ -56,12 +56,15 @@ test-transformers-4: .venv/.dev
 	    $(BIN)/pytest -q tests/test_load.py tests/test_foreign_models.py tests/test_cli.py
 
 # automata/ rests on the private parser of `re`, which any release of Python may change.
-test-newest-python: newest-pythons
+test-newest-python: newest-python
 	$(NEWEST)/bin/python -m pytest -q --noconftest tests/test_regex.py
+
+# Not in CI, since it downloads torch's CUDA build: several GB.
+test-newest-torch: $(NEWEST_FULL)/.installed
 	OMP_NUM_THREADS=1 $(NEWEST_FULL)/bin/pytest -q -m "not kernels" \
 	    tests/test_constraint*.py tests/test_vocabulary.py tests/test_decode.py tests/test_options.py
 
-newest-pythons: $(NEWEST)/.ready $(NEWEST_FULL)/.installed
+newest-python: $(NEWEST)/.ready
 
 # constraints.txt does not apply, since a CUDA build of torch pins a Triton of its own.
 $(NEWEST)/.ready: PACKAGES := numpy pytest

@@ -5,7 +5,7 @@ import torch
 
 from dlmfast.bench.comparison import Comparison
 from dlmfast.bench.kernels import compare_decision, compare_score
-from dlmfast.sampling.policies import BUILT_IN
+from dlmfast.sampling.policies import STEPWISE
 
 LLADA_VOCAB = 126464
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -68,6 +68,6 @@ def test_by_rows(run_comparison, device, sized, rows):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("policy", BUILT_IN)
+@pytest.mark.parametrize("policy", STEPWISE)
 def test_decision(run_comparison, device, sized, policy, dtype):
     run_comparison(labelled(compare_decision(policy, *sized(128, LLADA_VOCAB), dtype, device), "by policy", 3))

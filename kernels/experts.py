@@ -130,6 +130,56 @@ def route(
     return chosen, weights
 
 
+@triton.jit
+def softmax_route_kernel(
+    chosen_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    logits_ptr: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    LANES: tl.constexpr,
+    CHOICE_LANES: tl.constexpr,
+) -> None:
+    """One program for each token."""
+    token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    inside = expert < EXPERTS
+    logits = load(logits_ptr + token * EXPERTS + expert, inside)
+    finite = tl.abs(logits) < float("inf")
+    # With finite ranks a token always gets distinct experts. Any other logit ranks first, and makes the weights NaN.
+    ranks = tl.where(inside, tl.where(finite, logits, 3e38), NEG_INF)
+    shares = tl.where(inside, tl.where(finite, tl.exp(ranks - tl.max(ranks)), float("nan")), 0.0)
+
+    choice = tl.arange(0, CHOICE_LANES)
+    chosen, weights = tl.zeros((CHOICE_LANES,), tl.int32), tl.zeros((CHOICE_LANES,), tl.float32)
+    for turn in tl.static_range(PER_TOKEN):
+        best = _best(ranks, expert)
+        chosen = tl.where(choice == turn, best, chosen)
+        weights = tl.where(choice == turn, tl.sum(tl.where(expert == best, shares, 0.0)), weights)
+        ranks = tl.where(expert == best, NEG_INF, ranks)
+    total = tl.sum(weights) if NORMALIZE else tl.sum(shares)
+    tl.store(chosen_ptr + token * PER_TOKEN + choice, chosen, mask=choice < PER_TOKEN)
+    tl.store(weights_ptr + token * PER_TOKEN + choice, weights / total, mask=choice < PER_TOKEN)
+
+
+def softmax_route(logits: torch.Tensor, per_token: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens, experts = logits.shape
+    chosen, weights = logits.new_empty((tokens, per_token), dtype=torch.int32), logits.new_empty((tokens, per_token))
+    with launching(logits.device):
+        softmax_route_kernel[(tokens,)](
+            chosen,
+            weights,
+            logits,
+            EXPERTS=experts,
+            PER_TOKEN=per_token,
+            NORMALIZE=normalize,
+            LANES=triton.next_power_of_2(experts),
+            CHOICE_LANES=triton.next_power_of_2(per_token),
+            num_warps=1,
+        )
+    return chosen, weights
+
+
 @triton.jit(do_not_specialize=["pairs", "tokens"])
 def group_kernel(
     members_ptr: tl.tensor,

@@ -121,6 +121,8 @@ def mixtures():
 
     for tokens, int8 in ((32, False), (1024, False), (32, True), (1024, True)):
         yield f"{'int8' if int8 else 'bf16'} experts {tokens}", functools.partial(run, tokens, int8)
+    for count, normalize in ((64, False), (128, True)):
+        yield f"softmax router {count}", functools.partial(experts.softmax_route, torch.empty(32, count), 8, normalize)
 
 
 @functools.cache  # many cases launch the same compiled kernel

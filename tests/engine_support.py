@@ -6,17 +6,22 @@ import torch
 from support import DATA, FAMILIES, tiny
 
 import dlmfast
-from dlmfast.sampling.policies import BUILT_IN
+from dlmfast.sampling.policies import STEPWISE
 
-BLOCK_CAUSAL = ["sdar-tiny", "llada2-tiny", "a2d-qwen3-bd3lm-tiny", "fast-dllm-v2-tiny"]
+NEMOTRON = "nemotron-labs-diffusion-tiny"
+BLOCK_CAUSAL = ["sdar-tiny", "llada2-tiny", "a2d-qwen3-bd3lm-tiny", "fast-dllm-v2-tiny", NEMOTRON]
 # Each model with each cache that it can have.
 MODELS_AND_CACHES = [(name, cache) for name in FAMILIES for cache in (None, "prefix", "dual")]
 MODELS_AND_CACHES += [(name, None) for name in BLOCK_CAUSAL] + [("fast-dllm-v2-tiny", "none")]
 
 
+def folder_of(name):
+    return next(DATA.glob(f"*/{name}"))
+
+
 @functools.cache
 def load(name):
-    return dlmfast.load(DATA / "families" / name, "cpu")
+    return dlmfast.load(folder_of(name), "cpu")
 
 
 def model_of(name):
@@ -44,7 +49,7 @@ def random_options(rng):
         "gen_length": rng.randint(1, 14),
         "block_length": rng.randint(2, 9),
         "sub_block_length": rng.choice([None, None, 3]),
-        "policy": rng.choice([*BUILT_IN, "topk:k=3", Doubter(), TopFive()]),
+        "policy": rng.choice([*STEPWISE, "topk:k=3", "edit:edit_threshold=0.2,max_post_steps=2", Doubter(), TopFive()]),
         "temperature": rng.choice([0, 0, 0.7, 1.5]),
         "top_k": rng.choice([None, 5]),
         "top_p": rng.choice([None, 0.8]),

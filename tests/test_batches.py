@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import FAMILIES, Scripted, noise, random_prompts, tiny
 
 import dlmfast
-from dlmfast.sampling.policies import BUILT_IN
+from dlmfast.sampling.policies import STEPWISE
 
 
 @settings(max_examples=50)
@@ -20,7 +20,7 @@ from dlmfast.sampling.policies import BUILT_IN
     options=st.fixed_dictionaries(
         {
             "cache": st.sampled_from([None, "prefix", "dual"]),
-            "policy": st.sampled_from(list(BUILT_IN)),
+            "policy": st.sampled_from(list(STEPWISE)),
             "block_length": st.integers(3, 9),
             "cfg_scale": st.sampled_from([0, 0, 0.5]),
             "temperature": st.sampled_from([0, 0, 0.7]),

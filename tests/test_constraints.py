@@ -15,7 +15,7 @@ import torch
 from support import BACKENDS, DATA, FAMILIES, Scripted, device_of, loaded, noise, random_prompts
 
 import dlmfast
-from dlmfast.sampling.policies import BUILT_IN
+from dlmfast.sampling.policies import STEPWISE
 from dlmfast.utils.lru import LruCache
 
 
@@ -72,7 +72,9 @@ class Remasking:
         return dlmfast.Decision(commit=commit, remask=committed[: int(state.steps % 3 == 2)])
 
 
-@pytest.mark.parametrize("policy", [*BUILT_IN, Remasking()], ids=[*BUILT_IN, "remasking"])
+@pytest.mark.parametrize(
+    "policy", [*STEPWISE, "edit:edit_threshold=0", Remasking()], ids=[*STEPWISE, "edit", "remasking"]
+)
 def test_every_answer_is_valid_under_random_settings(policy):
     generator = random.Random(policy if isinstance(policy, str) else "remasking")
     for name, cache in zip([*FAMILIES, generator.choice(FAMILIES)], [None, "prefix", "dual"], strict=True):

@@ -6,13 +6,13 @@ import torch
 from support import BACKENDS, FAMILIES, Scripted, device_of, noise, peaked, random_prompts, tiny
 
 import dlmfast
-from dlmfast.sampling.policies import BUILT_IN
+from dlmfast.sampling.policies import STEPWISE
 
 MASK, END = 7, 6
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("policy", BUILT_IN)
+@pytest.mark.parametrize("policy", STEPWISE)
 def test_ends_when_the_mask_wins_and_nothing_is_confident(backend, policy):
     table = noise(7, 8) * 0.1
     table[:, MASK] = 150

@@ -11,7 +11,14 @@ from dlmfast.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{name}.md" for name in ("python", "policies", "models", "migration", "command-line"))]
-PAGES += ["docs/caches.md", "docs/constraints.md", "docs/going-fast.md", "docs/rollouts.md", "docs/int8.md", "docs/text.md"]
+PAGES += [
+    "docs/caches.md",
+    "docs/constraints.md",
+    "docs/going-fast.md",
+    "docs/rollouts.md",
+    "docs/int8.md",
+    "docs/text.md",
+]
 STAND_INS = {
     "GSAI-ML/LLaDA-8B-Instruct": "llada-tiny",
     "Dream-org/Dream-v0-Instruct-7B": "dream-tiny",

@@ -123,10 +123,6 @@ def test_qwen3s_variant_comes_from_its_name_or_the_user(tmp_path):
         ("sdar-tiny", {"use_sliding_window": True}, "use_sliding_window"),
         ("sdar-tiny", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("sdar-tiny", {"block_size": 0}, "block_size"),
-        ("sdar-tiny", {"model_type": "sdar_moe"}, "SDAR's mixture of experts"),
-        ("sdar-tiny", {"model_type": "illada"}, "iLLaDA"),
-        ("sdar-tiny", {"model_type": "nemotron_labs_diffusion"}, "Nemotron-Labs-Diffusion"),
-        ("llada2-tiny", {"architectures": ["NemotronLabsDiffusionModel"]}, "Nemotron-Labs-Diffusion"),
         ("llada2-tiny", {"expert_capacity": 8, "block_size": 32}, "expert_capacity"),
         ("llada2-tiny", {"use_sliding_window": True}, "use_sliding_window"),
         ("llada2-tiny", {"use_qk_norm": False}, "use_qk_norm"),
@@ -315,6 +311,10 @@ def test_flop_counts_equal_the_products_that_run(name):
         (synthetic.SDAR_8B, 8.2),
         (synthetic.FAST_DLLM_V2_7B, 7.6),
         (synthetic.LLADA2_MINI, 16.3),
+        (synthetic.NEMOTRON_8B, 8.5),
+        (synthetic.ILLADA_8B, 7.6),
+        (synthetic.LLADA_MOE_7B, 7.4),
+        (synthetic.SDAR_30B, 30.5),
     ],
 )
 def test_the_synthetic_configs_have_the_real_sizes(config, billions):

@@ -26,7 +26,9 @@ def by_enumeration(model, context, continuation, block_length, cfg_scale=0):
             row = tokens[: block[0]] + [mask] * len(block)
             for at in order:
                 rows = torch.tensor([row, [mask] * len(context) + row[len(context) :]])
-                given, without = model(rows, **blocks).logits[:, at - decoding.shift]
+                given, without = model(
+                    rows, **({"block_length": len(block)} if decoding.token_causal else blocks)
+                ).logits[:, at - decoding.shift]
                 logprob = (given + cfg_scale * (given - without)).log_softmax(-1)[tokens[at]]
                 total, row[at] = total + float(logprob) / math.factorial(len(block)), tokens[at]
     return total

@@ -91,7 +91,7 @@ def test_a_config_saved_by_transformers_5_or_a_windows_editor(copy_of):
     ("name", "changes", "cause"),
     [
         ("llada-tiny", {"num_experts": 64}, "MoE.*num_experts=64"),
-        ("llada-tiny", {"architectures": ["LLaDAMoEModel"]}, "LLaDAMoEModel"),
+        ("llada-tiny", {"architectures": ["OtherMoEModel"]}, "OtherMoEModel"),
         ("llada-tiny", {"block_type": ...}, "block_type='sequential'"),
         ("llada-tiny", {"alibi": True}, "alibi=True"),
         ("llada-tiny", {"scale_logits": True}, "scale_logits"),

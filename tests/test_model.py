@@ -12,7 +12,7 @@ import dlmfast
 from dlmfast.models.formats import float as linear
 from dlmfast.models.forward_batch import Segment, forward_batch, pack
 from dlmfast.models.synthetic import dream_config, random_model
-from dlmfast.sampling.policies import BUILT_IN
+from dlmfast.sampling.policies import STEPWISE
 
 OFFICIAL = load_file(CHECKPOINTS / "logits.safetensors")
 
@@ -65,7 +65,7 @@ def test_cached_logits_match_fast_dllm(backend, mode):
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("mode", ["prefix", "dual"])
-@pytest.mark.parametrize("policy", BUILT_IN)
+@pytest.mark.parametrize("policy", STEPWISE)
 @pytest.mark.parametrize("prompt_length", [0, 9])
 def test_caches_follow_their_definition(name, mode, policy, prompt_length):
     prompt, options = random_prompts(prompt_length), {"policy": policy, "stop_at_eos": False}

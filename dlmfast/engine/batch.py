@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
     segments: list[Segment]  # its tokens, and under guidance their unconditional copy
     width: int
-    masked: list[int]  # its masks, counted from its start
+    masked: list[int]  # the positions to score, counted from its start: its masks, unless the policy edits
     uniform: np.ndarray  # the numbers that draw their tokens; empty at temperature 0
     sampler: Sampler
     rule: Rule | None  # the policy, if the kernels may apply it

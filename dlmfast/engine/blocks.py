@@ -18,8 +18,8 @@ class Block(NamedTuple):
     sub_start: int
     sub_stop: int
     visible: int  # how many of the sequence's first positions this block's predictions depend on
-    # Whether the sub-block is just the block's first position, which a block-causal model with shifted logits
-    # predicts from the block before. It takes the likeliest token, whatever the policy and the temperature.
+    # Whether the sub-block is just the block's first position, which a block-causal model with shifted logits or a
+    # token-causal context predicts from the block before. It is committed whatever the policy.
     leading: bool
     # For a block-causal model: how many of the first positions a step needs only the keys of, in whole blocks.
     context: int
@@ -44,6 +44,8 @@ class BlockGrid:
         """The blocks that attention follows. Under full attention their length is 0."""
         if not self.decoding.block_causal:
             return Grid(0, 0)
+        if self.decoding.token_causal:
+            return Grid(1, 0)
         return Grid(self.block_length, self.decoding.grid_origin(self.start) % self.block_length)
 
     def block_at(self, position: int) -> Block:
@@ -52,7 +54,7 @@ class BlockGrid:
         start = position - (position - origin) % self.block_length
         stop = min(start + self.block_length, self.stop)
         visible = min(start + self.block_length, self.length) if causal else self.length
-        has_leader = causal and bool(self.decoding.shift) and start > 0
+        has_leader = causal and bool(self.decoding.shift or self.decoding.token_causal) and start > 0
         if has_leader and position == start:
             return Block(start, stop, start, start + 1, start, leading=True, context=self.attention.floor(start - 1))
         sub_start = position - (position - start) % self.sub_block_length

@@ -48,15 +48,19 @@ def step_segments(mode: str, sequence: Sequence, starts: list[int], stop: int) -
     """The sequence's next step. `starts` holds the first position to compute of each copy."""
     block, grid = sequence.block, sequence.grid
     # The masks get logits, unless the policy reads those of whole blocks.
-    wanted: list[int] | range = sequence.masked
+    wanted: list[int] | range = sequence.scored
     if blocks := sequence.logits_blocks:
         sees_more = mode in ("none", "prefix") and not grid.decoding.block_causal
         more = (blocks - 1) * grid.sub_block_length if sees_more else 0
         present = block.visible - 1 if block.gap else grid.stop
         wanted = range(min(block.sub_stop + more, present) - block.sub_start)
-    segments, first, gap = [], block.sub_start - grid.decoding.shift, block.gap if stop == block.visible else 0
+    segments, first = [], block.sub_start - (block.leading or grid.decoding.shift)
+    gap = block.gap if stop == block.visible else 0
+    open_block = block.visible - block.start if grid.decoding.token_causal and not block.leading else 0
     for copy, start in enumerate(starts):
         slots = sequence.tables[copy].slots[: block.visible] if sequence.tables else None
         tokens = sequence.part(copy, start, stop)
-        segments.append(Segment(tokens, start, block.visible, wanted, slots, *grid.attention, first - start, gap))
+        segments.append(
+            Segment(tokens, start, block.visible, wanted, slots, *grid.attention, first - start, gap, open_block)
+        )
     return segments

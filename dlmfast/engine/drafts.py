@@ -30,11 +30,6 @@ class Draft(NamedTuple):
     uniform: np.ndarray  # the numbers that the sequence would draw in that state
 
 
-def can_draft(sequence: Sequence) -> bool:
-    """A sub-block's first pass has no old scores to guess from, and its last mask leads to no state worth scoring."""
-    return sequence.latest is not None and sequence.latest[0] == sequence.block.sub_start and len(sequence.masked) > 1
-
-
 def draft(sequence: Sequence, count: int) -> list[Draft]:
     """Up to `count` later states of the sub-block, the likeliest first, of a sequence that `can_draft`."""
     _, scores, choice = sequence.last_step()

@@ -12,7 +12,7 @@ import torch
 from ..models.forward_batch import Segment
 from .batch import Row, Scored
 from .blocks import Block
-from .drafts import Draft, can_draft, draft
+from .drafts import Draft, draft
 from .graphs import GRAPH_SIZES
 from .kv_pool import KVPool
 from .sequence import Sequence
@@ -31,7 +31,7 @@ class Lookahead:
 
     def add_drafts(self, sequences: list[Sequence], rows: list[list[Row]], size: int, budget: float) -> None:
         """Appends drafts to each sequence's own row, while the pass has rows to spare and the pool has slots."""
-        able = [(sequence, own) for sequence, own in zip(sequences, rows, strict=True) if can_draft(sequence)]
+        able = [(sequence, own) for sequence, own in zip(sequences, rows, strict=True) if sequence.can_draft()]
         count = self.tuner.start_pass(size) if self.tuner is not None and able else self.drafts
         if not count:
             return
@@ -52,8 +52,9 @@ class Lookahead:
     def _row(self, sequence: Sequence, own: Row, guess: Draft, spare: np.ndarray | None, used: int) -> Row:
         """A draft reads the sequence's cache, and writes its own keys to the spare slots after the `used` ones."""
         masked, segments = own.masked.copy(), []
-        for position in guess.commits:
-            masked.remove(position)
+        if sequence.scored is sequence.masked:
+            for position in guess.commits:
+                masked.remove(position)
         for tokens, start, keys, wanted, slots, *rest in own.segments:
             tokens, first = tokens.copy(), sequence.block.sub_start - start
             for position, token in guess.commits.items():
@@ -77,7 +78,7 @@ class Lookahead:
             )
 
         while not sequence.done and sequence.block is block:
-            hits = [index for index in unused if rows[index].masked == sequence.masked and reached(rows[index])]
+            hits = [index for index in unused if rows[index].masked == sequence.scored and reached(rows[index])]
             if not hits:
                 break
             unused.remove(hits[0])

@@ -14,17 +14,23 @@ from ..ops.buffers import Banned
 from ..ops.interface import Backend
 from ..options import DecodeParams, TokenIds
 from ..sampling import policies
+from ..sampling.policies.edit import Edit
 from ..sampling.policies.one_step import OneStep
+from ..sampling.policies.speculate import Speculate
 from ..sampling.policy_state import PolicyState
 from ..sampling.sampler import Sampler, new_generator
 from ..utils.checks import integer, token_id
 from ..utils.limits import MAX_LENGTH, MAX_TOP_LOGPROBS
 from .blocks import BlockGrid
+from .editing import EditingSequence
 from .kv_pool import KVPool
 from .prompts import check_ids, read_prompts
 from .request import Request
 from .scoring import ScoringSequence
 from .sequence import Sequence
+from .speculation import SpeculativeSequence
+
+SEQUENCES: dict[type, type[Sequence]] = {Edit: EditingSequence, Speculate: SpeculativeSequence}
 
 
 class Processor:
@@ -48,6 +54,8 @@ class Processor:
         if params.logit_bias:
             token_id("a key of logit_bias", int(next(reversed(params.logit_bias))), self.info.vocab)
         self._check_approximations(params)
+        if _speculates(params.policy) and not decoding.token_causal:
+            raise ValueError("policy speculate needs a model that also decodes from left to right, as Nemotron does")
         block_length = params.block_length or decoding.block_length
         sub_block_length = params.sub_block_length or decoding.default_sub_block(params.block_length) or block_length
         sub_block_length, bound = min(sub_block_length, block_length), None
@@ -71,7 +79,12 @@ class Processor:
         params = self.resolve(self._for_infilling(params, len(given)) if infill else params)
         grid = self._grid(given, params, infill)
         answer = slice(grid.start, grid.stop if infill else grid.start + params.gen_length)
-        sequence = self._sequence(Sequence, given, grid, answer, params, **keywords)
+        if _speculates(params.policy):
+            if infill or not len(given):
+                raise ValueError("policy speculate continues a prompt of at least one token, and cannot fill in masks")
+            # The last round's block may begin with the answer's last token but one.
+            grid = dataclasses.replace(grid, length=grid.length + max(grid.block_length - 2, 0))
+        sequence = self._sequence(None, given, grid, answer, params, **keywords)
         return Request(sequence, params, slice(0, len(given)) if infill else answer, self.backend.name)
 
     def scoring_request(self, ids: Any, start: int, masked: np.ndarray, params: DecodeParams) -> Request:
@@ -89,7 +102,7 @@ class Processor:
 
     def _sequence(
         self,
-        kind: Callable[..., Sequence],
+        kind: Callable[..., Sequence] | None,
         given: np.ndarray,
         grid: BlockGrid,
         answer: slice,
@@ -113,7 +126,7 @@ class Processor:
         if random is None and (params.temperature or "random" in policy.needs):
             random = new_generator(params.seed)
         index, self.count = self.count, self.count + 1
-        return kind(
+        return (kind or SEQUENCES.get(type(policy), Sequence))(
             index=index,
             tokens=np.concatenate([given, np.full(grid.length - len(given), mask_id)]),
             grid=grid,
@@ -203,6 +216,10 @@ class Processor:
             end_ids=end_ids,
             banned_ids=params.banned_ids,
         )
+
+
+def _speculates(policy: Any) -> bool:
+    return isinstance(policy, Speculate) or (isinstance(policy, str) and policies.split(policy)[0] == Speculate.name)
 
 
 def resolve_mask_id(info: ModelInfo, mask_id: int | None) -> int:

@@ -182,7 +182,7 @@ class Scheduler:
             if not may_exceed:
                 return
         width = sequence.block.sub_stop - sequence.block.sub_start
-        row = Row(segments, width, sequence.masked, sequence.draws(), sequence.sampler, sequence.device_rule)
+        row = Row(segments, width, sequence.scored, sequence.draws(), sequence.sampler, sequence.device_rule)
         plan.requests.append(request)
         plan.rows.append([row])
         plan.size, self.running[request] = plan.size + size, self._passes

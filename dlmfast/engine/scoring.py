@@ -9,6 +9,7 @@ import torch
 
 from ..ops.buffers import BAD_LOGITS, BAD_LOGITS_CAUSE
 from .batch import GroupScores
+from .blocks import Block
 from .sequence import PLAIN_STEP, BadLogits, Sequence
 
 
@@ -42,6 +43,5 @@ class ScoringSequence(Sequence):
         self.latest, self.steps, self.done = (self.block.sub_start, PLAIN_STEP, [scores], 0), 1, True
         self.first_mask = self.grid.stop
 
-    def _enter(self, position: int) -> None:
-        self.block = block = self.grid.whole_block_at(position)
-        self.masked = (self.tokens[block.sub_start : block.sub_stop] == self.mask_id).nonzero()[0].tolist()
+    def _block_at(self, position: int) -> Block:
+        return self.grid.whole_block_at(position)

@@ -16,8 +16,8 @@ from ..sampling.policies.base import NO_POSITIONS, Choice
 from ..sampling.policy_state import PolicyState
 from ..sampling.sampler import Sampler
 from ..sampling.scores import BlockScores
-from .batch import GroupScores, ScoreRows
-from .blocks import BlockGrid
+from .batch import Commit, GroupScores, ScoreRows
+from .blocks import Block, BlockGrid
 from .kv_pool import SlotTable
 from .work import Work
 
@@ -30,6 +30,11 @@ PLAIN_STEP = Choice(NO_POSITIONS)  # stands for a choice that the kernels have m
 
 class BadLogits(ValueError):
     pass
+
+
+def commits_of(scores: BlockScores, picks: list[int]) -> list[Commit]:
+    token, value = scores.token.item, scores.values.item
+    return [(pick, token(pick), value(0, pick), value(3, pick)) for pick in picks]
 
 
 @dataclass(eq=False, repr=False)
@@ -70,6 +75,8 @@ class Sequence:
         self.cached_block: int | None = None  # the start of the block that the last forward pass ran on
         self.uniform: np.ndarray | None = None
         self.masked: list[int] = []  # the sub-block's masks, counted from its start
+        self.scored = self.masked  # the positions that a step scores
+        self.held = False  # whether the sub-block stays open although it has no mask
         # What each further pass in this sub-block computes. It follows `tokens` and `masked`, which change in place.
         self.segments: list[Segment] | None = None
         self._enter(self.grid.start)
@@ -93,12 +100,16 @@ class Sequence:
         )
 
     def draws(self) -> np.ndarray:
-        """The uniform numbers that choose this step's tokens, one for each mask. They are drawn once."""
+        """The uniform numbers that choose this step's tokens, one for each scored position. They are drawn once."""
         if self.random is None or not self.sampler.temperature:
             return NO_DRAWS
         if self.uniform is None:
-            self.uniform = self.random.random(len(self.masked))
+            self.uniform = self.random.random(len(self.scored))
         return self.uniform
+
+    def can_draft(self) -> bool:
+        """A sub-block's first pass has no old scores to guess from, and its last mask leads to no state to score."""
+        return self.latest is not None and self.latest[0] == self.block.sub_start and len(self.masked) > 1
 
     def close(self) -> None:
         """Drops the policy's state, which may hold logits on the device, while a client may keep the request."""
@@ -107,31 +118,23 @@ class Sequence:
     def advance(self, group: GroupScores, index: int) -> None:
         """Takes one step on the scores of the current state, which are those of the group's row `index`."""
         rows: ScoreRows | list[BlockScores] = group.scores
-        own = index
         if not group.all_sound:
             self._check(rows[index])
         if group.commits is not None and not self.block.leading:
-            commits, choice = group.commits[index], PLAIN_STEP
+            commits, choice, row = group.commits[index], PLAIN_STEP, index
         else:
             scores, choice = self._choose(group, index)
-            token, value, rows, index = scores.token.item, scores.values.item, [scores], 0
-            commits = [(pick, token(pick), value(0, pick), value(3, pick)) for pick in choice.picks.tolist()]
-
-        # One number at a time: a step commits a few, and a single indexing by an array would cost as much.
+            commits, rows, row = commits_of(scores, choice.picks.tolist()), [scores], 0
+        self._write(commits, group, index)
         first, masked = self.block.sub_start, self.masked
-        for pick, chosen, confidence, log_odds in commits:
-            at = first + pick
-            self.tokens[at], self.order[at] = chosen, self.commits
-            self.confidence[at], self.log_odds[at] = confidence, log_odds
-            masked.remove(pick)
+        for commit in commits:
+            masked.remove(commit[0])
         self.unmasked += len(commits)
-        if self.top_count:
-            self._note_likeliest(group, own, [pick for pick, *_ in commits])
         if choice.remask.size:
             at = first + choice.remask
             self.tokens[at], self.order[at], self.confidence[at], self.log_odds[at] = self.mask_id, -1, 0, 0
             masked[:], self.unmasked = sorted(masked + choice.remask.tolist()), self.unmasked - len(at)
-        self.latest, self.uniform = (first, choice, rows, index), None
+        self.latest, self.uniform = (first, choice, rows, row), None
         self.steps += choice.steps
         self.commits += 1
         self._move_on()
@@ -145,7 +148,7 @@ class Sequence:
     def _choose(self, group: GroupScores, index: int) -> tuple[BlockScores, Choice]:
         scores = group.scores[index]
         if self.constraint is not None:
-            scores = self._constrained(scores, group.logits(index), group.source(index))
+            scores = self._constrained(scores, group, index)
         if self.block.leading:
             return scores, Choice(np.array(self.masked))
         return scores, self.ask(self.policy_state, scores, group.logits(index) if self.logits_blocks else None)
@@ -158,13 +161,23 @@ class Sequence:
         tokens, given = self.tokens[start:stop], self.given[start:stop]
         return state.step(scores, tokens, self.block.sub_start - start, self.steps, given, self.random, logits)
 
-    def _check(self, scores: BlockScores) -> None:
+    def _check(self, scores: BlockScores, offset: int = 0) -> None:
         if scores.token.min() == BAD_LOGITS:
-            position = self.block.sub_start - self.answer.start + scores.token.argmin()
+            position = self.block.sub_start + offset - self.answer.start + scores.token.argmin()
             raise BadLogits(
                 f"the model's logits for {self.label} at step {self.steps} (answer position {position}) "
                 f"{BAD_LOGITS_CAUSE}"
             )
+
+    def _write(self, commits: list[Commit], group: GroupScores, index: int) -> None:
+        # One number at a time: a step commits a few, and a single indexing by an array would cost as much.
+        first = self.block.sub_start
+        for pick, chosen, confidence, log_odds in commits:
+            at = first + pick
+            self.tokens[at], self.order[at] = chosen, self.commits
+            self.confidence[at], self.log_odds[at] = confidence, log_odds
+        if self.top_count and commits:
+            self._note_likeliest(group, index, [commit[0] for commit in commits])
 
     def _note_likeliest(self, group: GroupScores, index: int, picks: list[int]) -> None:
         logprobs = self.sampler.log_probabilities(group.logits_at(index, picks))
@@ -174,27 +187,37 @@ class Sequence:
             likeliest = [(token, value) for token, value in zip(*pairs, strict=True) if value > -np.inf]
             self.top_logprobs[self.block.sub_start + pick] = likeliest
 
-    def _constrained(self, scores: BlockScores, logits: torch.Tensor, source: np.ndarray) -> BlockScores:
+    def _constrained(self, scores: BlockScores, group: GroupScores, index: int, offset: int = 0) -> BlockScores:
+        """`scores` may be a part of the sub-block's, from `offset` on."""
         assert self.constraint is not None
-        started, uniform = time.perf_counter(), None
+        started, source, part = time.perf_counter(), group.source(index), slice(offset, offset + len(scores.token))
+        uniform = np.zeros(len(source))
         if self.sampler.temperature:
-            uniform = np.zeros(len(source))
-            uniform[self.masked] = self.draws()
-        place = self.tokens[self.answer], self.block.sub_start - self.answer.start
-        scores = self.constraint.apply(self.policy_state.backend, *place, scores, logits, source, self.sampler, uniform)
+            uniform[self.scored] = self.draws()
+        place = self.tokens[self.answer], self.block.sub_start + offset - self.answer.start
+        inputs = scores, group.logits(index), source[part], self.sampler, uniform[part]
+        scores = self.constraint.apply(self.policy_state.backend, *place, *inputs)
         self.constraint_seconds += time.perf_counter() - started
-        self._check(scores)
+        self._check(scores, offset)
         return scores
 
     def _enter(self, position: int) -> None:
-        self.block = block = self.grid.block_at(position)
+        self.block = block = self._block_at(position)
         self.segments = None
-        self.masked = (self.tokens[block.sub_start : block.sub_stop] == self.mask_id).nonzero()[0].tolist()
+        self.masked = self.scored = (
+            (self.tokens[block.sub_start : block.sub_stop] == self.mask_id).nonzero()[0].tolist()
+        )
+
+    def _block_at(self, position: int) -> Block:
+        return self.grid.block_at(position)
 
     def _move_on(self) -> None:
         """Finds the first mask, and with it the block. Stops if an end token stands before it and is final."""
-        start, stop, finished_block = self.block.sub_start, self.grid.stop, not self.masked
-        self.first_mask = self._next_mask(self.block.sub_stop) if finished_block else start + self.masked[0]
+        start, stop, finished_block = self.block.sub_start, self.grid.stop, not (self.masked or self.held)
+        if finished_block:
+            self.first_mask = self._next_mask(self.block.sub_stop)
+        else:
+            self.first_mask = start + self.masked[0] if self.masked else start
         if self.stop_at_eos and self.first_mask > start and (finished_block or not self.policy_state.remasking):
             final = self.tokens[start : min(self.first_mask, self.answer.stop)].tolist()
             if not self.end_ids.isdisjoint(final):
@@ -206,7 +229,8 @@ class Sequence:
         if finished_block and not self.done:
             self._enter(self.first_mask)
         self.sampler = self.base_sampler.at_step(self.steps)
-        if self.block.leading and self.sampler.temperature:
+        # Fast-dLLM v2 never draws a block's first token, and Nemotron does.
+        if self.block.leading and self.sampler.temperature and not self.grid.decoding.token_causal:
             self.sampler = dataclasses.replace(self.sampler, temperature=0.0)
 
     def _next_mask(self, position: int) -> int:

@@ -39,5 +39,6 @@ def _block_causal_pairs(segment: Segment) -> int:
     start, pairs, block = segment.start, 0, segment.block_length
     while start < segment.keys:
         stop = min(start + block - (start - segment.origin) % block, segment.keys)
+        stop = segment.keys if start >= segment.keys - segment.open_block else stop
         pairs, start = pairs + (stop - start) * stop, stop
     return pairs

@@ -66,7 +66,7 @@ def read_shape(config: Mapping[str, Any]) -> Shape | None:
     if families_of(config.get("model_type")):
         try:
             a = read_architecture(config)
-        except ValueError:  # an official LLaDA-MoE object, say
+        except ValueError:  # an official object whose config we do not implement
             return None
         sizes = a.hidden_size, a.layers, a.heads, a.intermediate_size, a.vocab, a.kv_heads, a.head_dim
         return Shape(*sizes, a.tied_head, a.mixture, a.has("qkv"))

@@ -80,6 +80,8 @@ def load(
     # Before any download. The stored dtype is not known yet, so this assumes the smallest.
     memory.check_fit(read_architecture(config), target, number_type or torch.bfloat16, quantize)
     location = locate(source, revision, adapter, tokenizer)
+    if location.adapter and location.adapter.name == FAMILIES[name].draft_adapter:
+        raise ValueError(f"{location.adapter.name} is a LoRA for drafting passes only, which is not implemented")
     loaded_tokenizer = load_tokenizer(location.tokenizer)
     weights = Checkpoint(config, location, len(loaded_tokenizer), target, number_type, quantize)
     config = with_special_ids(weights.config, loaded_tokenizer, FAMILIES[name], weights.arch.vocab, location)

@@ -81,6 +81,11 @@ class Checkpoint(Weights):
         head = self.stored.pop(f"{modules[1]}.weight", None)
         if head is not None and head.equals(embedding):
             head = None
+        if head is not None and FAMILIES[self.arch.family].always_tied:
+            warnings.warn(
+                f"the stored {modules[1]} is not used, since the config ties it to the embedding", stacklevel=4
+            )
+            head = None
         if head is None and self.adapter and any(map(self.adapter.touches, modules)):
             head = self.adapter.tied_head(*modules, embedding)
         if head is not None:

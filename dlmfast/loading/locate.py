@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import bundled
-from ..models.families import FAMILY_KEY, families_of, family_of, refuse_unsupported
+from ..models.families import FAMILIES, FAMILY_KEY, family_of, refuse_unsupported
 from ..utils.files import read_json
 from ..utils.limits import MAX_DOCUMENT_LENGTH, MAX_TEXT_LENGTH
 
@@ -59,11 +59,11 @@ def read_object(path: Path, limit: int = MAX_TEXT_LENGTH) -> dict[str, Any]:
 def read_config(name: Any, revision: str | None = None, family: str | None = None) -> tuple[dict[str, Any], str | None]:
     """The config, and the name of its family, or None. Nothing else is downloaded, so a refusal is quick."""
     config, names = _config_and_names(read_name("the model", name), revision)
-    refuse_unsupported(config)
     if family is not None:
         config[FAMILY_KEY] = family
+    refuse_unsupported(config, *names)
     found = family_of(config, *names)
-    if len(families_of(config.get("model_type"))) > 1:
+    if found is not None and FAMILIES[found].variant:  # the config alone would not tell it
         config[FAMILY_KEY] = found
     return config, found
 

@@ -9,6 +9,7 @@ from typing import Any
 from ..utils.checks import integer, real
 from ..utils.limits import MAX_LAYERS, MAX_TENSORS
 from .families import FAMILIES, Decoding, Family, family_of, refuse_unsupported
+from .yarn import YARN_KEYS, Yarn
 
 _NEVER_IMPLEMENTED = {"clip_qkv": None, "quantization_config": None}
 _MLP = ("gate", "up", "down")
@@ -20,12 +21,14 @@ class Mixture:
 
     experts: int
     experts_per_token: int
-    expert_groups: int
-    groups_per_token: int
     expert_size: int
-    shared_experts: int  # every token also goes through one MLP as wide as this many experts, which may be none
-    dense_layers: int  # the first layers, which have one ordinary MLP
-    scale: float
+    softmax: bool = False  # the router takes the likeliest experts; otherwise it ranks sigmoids, in groups, with a bias
+    normalize: bool = True  # whether a token's weights are made to sum to 1
+    expert_groups: int = 1
+    groups_per_token: int = 1
+    shared_experts: int = 0  # every token also goes through one MLP as wide as this many experts
+    dense_layers: int = 0  # the first layers, which have one ordinary MLP
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Architecture:
     vocab: int
     norm_eps: float
     rope_theta: float
+    yarn: Yarn | None
     tied_head: bool
     mixture: Mixture | None
 
@@ -65,7 +69,8 @@ class Architecture:
                     shapes[f"{self.name(role, layer)}.bias"] = shape[:1]
             if mixture := self.mixture_at(layer):
                 shapes[f"{self.name('router', layer)}.weight"] = (mixture.experts, self.hidden_size)
-                shapes[f"{self.name('router', layer)}.expert_bias"] = (mixture.experts,)
+                if not mixture.softmax:
+                    shapes[f"{self.name('router', layer)}.expert_bias"] = (mixture.experts,)
                 for expert in range(mixture.experts):
                     for role, shape in self._mlp_shapes("expert_", mixture.expert_size).items():
                         shapes[f"{self.name(role, layer, expert)}.weight"] = shape
@@ -124,7 +129,8 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     if name is None:
         raise ValueError(f"model_type {config.get('model_type')!r} is of none of the families {', '.join(FAMILIES)}")
     family = FAMILIES[name]
-    settings = _Settings({"rope_theta": 10000.0, **config, **_rope_settings(config)}, family)
+    rope = _rope_settings(config, family)
+    settings = _Settings({"rope_theta": 10000.0, **config, **rope}, family)
     _refuse_unimplemented(settings.values, family)
 
     hidden, layers, heads, kv_heads = map(settings.size, ("hidden_size", "layers", "heads", "kv_heads"))
@@ -137,7 +143,8 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     tied_key = family.keys["tied_head"][0]
     if (tied := settings.values.get(tied_key)) not in (True, False, None):
         raise ValueError(f"the config's {tied_key} must be true or false, not {tied!r}")
-    mixture = _read_mixture(settings) if "experts" in family.keys else None
+    read_mixture = _read_softmax_mixture if family.softmax_router else _read_mixture
+    mixture = read_mixture(settings) if "experts" in family.keys else None
     integer(f"the config's {settings.key('layers')}", layers, most=MAX_LAYERS)
     if mixture and 3 * layers * mixture.experts > MAX_TENSORS:
         raise ValueError(
@@ -156,6 +163,7 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
         vocab=settings.size("vocab"),
         norm_eps=settings.number("rms_norm_eps", ends="[)"),
         rope_theta=settings.number("rope_theta"),
+        yarn=Yarn.read(rope) if _rope_type(rope) == "yarn" else None,
         tied_head=bool(tied),
         mixture=mixture,
     )
@@ -167,10 +175,23 @@ def read_decoding(config: Mapping[str, Any], family: str) -> Decoding:
     return replace(decoding, block_length=settings.size("block_length")) if settings.key("block_length") else decoding
 
 
+def _read_softmax_mixture(settings: _Settings) -> Mixture:
+    experts, per_token, size = map(settings.size, ("experts", "experts_per_token", "expert_size"))
+    if per_token > experts:
+        raise ValueError(f"the config's routing is impossible: {per_token} of {experts} experts")
+    if key := settings.key("expert_layers"):
+        flags = settings.values[key]
+        if flags != [1] * settings.size("layers"):
+            raise _unimplemented(key, flags, "a 1 for each layer")
+    key = settings.key("normalize")
+    return Mixture(experts, per_token, size, softmax=True, normalize=bool(key and settings.values[key]))
+
+
 def _read_mixture(settings: _Settings) -> Mixture:
-    sizes = ("experts", "experts_per_token", "expert_groups", "groups_per_token", "expert_size")
     mixture = Mixture(
-        **{name: settings.size(name) for name in sizes},
+        *map(settings.size, ("experts", "experts_per_token", "expert_size")),
+        expert_groups=settings.size("expert_groups"),
+        groups_per_token=settings.size("groups_per_token"),
         shared_experts=settings.size("shared_experts", least=0) if settings.key("shared_experts") else 0,
         dense_layers=settings.size("dense_layers", least=0),
         scale=settings.number(settings.keys["expert_scale"][0]),
@@ -199,15 +220,15 @@ def _rotary_dim(settings: _Settings, head_dim: int) -> int:
 
 
 def _refuse_unimplemented(config: Mapping[str, Any], family: Family) -> None:
-    # LLaDA-MoE shares LLaDA's model_type, so only its extra fields give it away.
+    # A mixture of experts may share a dense family's model_type, so that only its extra fields give it away.
     experts = [f"{key}={value!r}" for key, value in config.items() if value and _is_moe(key, value)]
     if experts and "experts" not in family.keys:
         raise ValueError(
-            f"of the mixture-of-experts (MoE) models only LLaDA2.0 is implemented; the config has {', '.join(experts)}"
+            f"this mixture-of-experts (MoE) model is of no known family; the config has {', '.join(experts)}"
         )
     for key, implemented in {**family.implemented, **_NEVER_IMPLEMENTED}.items():
         value = config.get(key, implemented)
-        if value != implemented and not (value is None and implemented is False):
+        if value != implemented and not (value is None and implemented in (False, [])):
             raise _unimplemented(key, value, implemented)
 
 
@@ -215,18 +236,24 @@ def _is_moe(key: str, value: Any) -> bool:
     return "expert" in key or "moe" in (str(value) if key == "architectures" else key).lower()
 
 
-def _rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def _rope_settings(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
     """transformers 5 saves plain RoPE as a mapping, whose entries were keys of the config before."""
     found: dict[str, Any] = {}
     for key in ("rope_scaling", "rope_parameters"):
         if (settings := config.get(key)) is None:
             continue
-        # "type" is the older name of "rope_type".
-        plain = isinstance(settings, Mapping) and settings.get("rope_type", settings.get("type")) == "default"
-        if not plain or set(settings) - {"rope_type", "type", "rope_theta", "partial_rotary_factor"}:
+        kind = _rope_type(settings) if isinstance(settings, Mapping) else None
+        if kind not in ("default", "yarn" if family.yarn else "default"):
+            raise _unimplemented(key, settings, None)
+        known = YARN_KEYS if kind == "yarn" else {"factor"} if settings.get("factor") == 1 else set()
+        if set(settings) - known - {"rope_type", "type", "rope_theta", "partial_rotary_factor"}:
             raise _unimplemented(key, settings, None)
         found |= settings
     return found
+
+
+def _rope_type(settings: Mapping[str, Any]) -> Any:
+    return settings.get("rope_type", settings.get("type"))  # "type" is the older name
 
 
 def _unimplemented(key: str, value: Any, implemented: Any) -> ValueError:

@@ -33,7 +33,7 @@ class Experts(nn.Module):
 
         # Routing stays in fp32, since a small error there swaps a whole expert.
         self.router = frozen(torch.empty((count, hidden), dtype=torch.float32, device=weights.device))
-        self.router_bias = frozen(self.router.new_empty(count))
+        self.router_bias = None if mixture.softmax else frozen(self.router.new_empty(count))
         self.gate_up, self.gate_up_scale = stack(2 * size, hidden)
         self.down, self.down_scale = stack(hidden, size)
         for name, write in self.writers(arch, layer):
@@ -44,14 +44,18 @@ class Experts(nn.Module):
     ) -> torch.Tensor:
         """`shared` plus the chosen experts' outputs. `inputs` is `x` in the form that the format multiplies."""
         mixture, logits = self.mixture, backend.router_logits(x, self.router)
-        counts = mixture.expert_groups, mixture.groups_per_token, mixture.experts_per_token
-        chosen, weights = backend.route(logits, self.router_bias, *counts, mixture.scale)
+        if self.router_bias is None:
+            chosen, weights = backend.softmax_route(logits, mixture.experts_per_token, mixture.normalize)
+        else:
+            counts = mixture.expert_groups, mixture.groups_per_token, mixture.experts_per_token
+            chosen, weights = backend.route(logits, self.router_bias, *counts, mixture.scale)
         return backend.mix(inputs, chosen, weights, *self._stacks(), shared)
 
     def writers(self, arch: Architecture, layer: int) -> Iterator[tuple[str, Writer]]:
         """Each official tensor's name, with the function that puts such a tensor in its place."""
         yield f"{arch.name('router', layer)}.weight", self.router.copy_
-        yield f"{arch.name('router', layer)}.expert_bias", self.router_bias.copy_
+        if self.router_bias is not None:
+            yield f"{arch.name('router', layer)}.expert_bias", self.router_bias.copy_
         size, (gate_up, down) = self.mixture.expert_size, self._stacks()
         places = {"gate": (gate_up, slice(size)), "up": (gate_up, slice(size, None)), "down": (down, slice(None))}
         for expert in range(self.mixture.experts):

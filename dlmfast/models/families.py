@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,6 +24,9 @@ class Decoding:
     block_length: int = DEFAULT_BLOCK_LENGTH
     sub_block_length: int | None = None  # the policy finishes parts of this length, from left to right
     policy: str = DEFAULT_POLICY
+    # A block-causal model in which only the open block sees all of itself. In the prompt and the finished blocks a
+    # token sees none after it, and its row predicts the next one.
+    token_causal: bool = False
     square_mask: bool = False  # whether the official class takes its attention mask as bool [B, 1, T, T]
 
     @property
@@ -59,7 +61,13 @@ class Family:
     end_tokens: tuple[str, ...] = ()  # end an answer, besides the end-of-text, end-of-turn and padding tokens
     has_diffusion_generate: bool = False  # whether the official class has Dream's sampler as a method
     template_defaults: Mapping[str, Any] = field(default_factory=dict)  # variables that its authors give the template
-    variant: str | None = None  # the word in a checkpoint's name that tells two families of one model_type apart
+    # These tell two families of one model_type apart: a word in the checkpoint's name, or the start of its class's.
+    variant: str | None = None
+    architecture: str | None = None
+    softmax_router: bool = False  # otherwise a mixture of experts has LLaDA2.0's sigmoid, groups and bias
+    yarn: bool = False  # whether RoPE may be scaled by YaRN
+    always_tied: bool = False  # whether a config that ties the head overrules a head that is stored
+    draft_adapter: str | None = None  # the folder of a LoRA that is meant for drafting passes only
 
 
 def _under(prefix: str, **modules: str) -> dict[str, str]:
@@ -202,7 +210,6 @@ LLADA2 = Family(
         "hidden_act": "silu",
         "use_qk_norm": True,
         **dict.fromkeys(["use_qkv_bias", "use_bias", "use_sliding_window"], False),
-        "expert_capacity": None,  # LLaDA2.2 has this model_type and these weights, but routes whole blocks
     },
     names={
         **_LLAMA_NAMES_BUT_ATTENTION,
@@ -217,6 +224,71 @@ LLADA2 = Family(
     end_tokens=("<|endoftext|>",),
 )
 
+LLADA2_1 = replace(LLADA2, decoding=replace(LLADA2.decoding, policy="edit"), variant="llada2.1")
+
+ILLADA = Family(
+    model_types=("illada",),
+    decoding=Decoding(block_length=32, policy="topk:k=1"),
+    keys={**_LLAMA_KEYS, "head_dim": ("head_dim",)},
+    absent={"rms_norm_eps": 1e-5},
+    implemented={"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "layer_norm_eps": None},
+    names=DREAM.names,
+    mask_token="<[MASK]>",
+    always_tied=True,
+)
+
+NEMOTRON = Family(
+    model_types=("nemotron_labs_diffusion",),
+    decoding=Decoding(block_grid="prompt_end", block_length=32, policy="threshold:threshold=0.9", token_causal=True),
+    keys=SDAR.keys,
+    absent={"rms_norm_eps": 1e-5},
+    implemented={
+        "hidden_act": "silu",
+        "dlm_paradigm": "bidirectional",
+        "sliding_window": None,
+        **dict.fromkeys(["attention_bias", "mlp_bias"], False),
+    },
+    names={role: name.replace("model.", "encoder.") for role, name in DREAM.names.items()} | {"head": "diffusion_head"},
+    mask_token="<SPECIAL_100>",
+    yarn=True,
+    draft_adapter="linear_spec_lora",
+)
+
+_SOFTMAX_EXPERTS = {"experts": ("num_experts",), "experts_per_token": ("num_experts_per_tok",)}
+
+SDAR_MOE = replace(
+    SDAR,
+    model_types=("sdar_moe",),
+    keys={**SDAR.keys, **_SOFTMAX_EXPERTS, "expert_size": ("moe_intermediate_size",), "normalize": ("norm_topk_prob",)},
+    implemented={**SDAR.implemented, "mlp_only_layers": [], "decoder_sparse_step": 1},
+    names=SDAR.names | {role: name for role, name in LLADA2.names.items() if role.startswith(("router", "expert_"))},
+    softmax_router=True,
+)
+
+LLADA_MOE = Family(
+    model_types=("llada",),
+    decoding=Decoding(),
+    keys={
+        **_LLAMA_KEYS,
+        **_SOFTMAX_EXPERTS,
+        "intermediate_size": ("expert_intermediate_size",),
+        "expert_size": ("expert_intermediate_size",),
+        "expert_layers": ("moe_layer_freq",),
+    },
+    absent={"rms_norm_eps": 1e-5, "qk_layernorm": False},
+    implemented={
+        "hidden_act": "silu",
+        "qk_layernorm": True,
+        "moe_router_score_function": "softmax",
+        **dict.fromkeys(["attention_bias", "moe_router_enable_expert_bias", "shared_expert_intermediate_size"], False),
+    },
+    names=SDAR_MOE.names,
+    mask_token="<|mask|>",
+    end_tokens=("<|endoftext|>",),
+    architecture="lladamoe",
+    softmax_router=True,
+)
+
 FAMILIES = {
     "llada": LLADA,
     "dream": DREAM,
@@ -225,14 +297,15 @@ FAMILIES = {
     "a2d-qwen3-mdlm": QWEN3_MDLM,
     "a2d-qwen3-bd3lm": QWEN3_BD3LM,
     "fast-dllm-v2": FAST_DLLM_V2,
+    "llada2.1": LLADA2_1,
+    "illada": ILLADA,
+    "nemotron": NEMOTRON,
+    "llada-moe": LLADA_MOE,
+    "sdar-moe": SDAR_MOE,
 }
 
-# Diffusion models that users may expect here, by the first letters of their model_type or of their class's name.
-UNSUPPORTED = {
-    "illada": "iLLaDA",
-    "nemotronlabsdiffusion": "Nemotron-Labs-Diffusion",
-    "sdarmoe": "SDAR's mixture of experts",
-}
+# LLaDA2.2 has 2.0's model_type and weights, but routes whole blocks, and inserts and deletes tokens.
+_LLADA2_2_KEYS = ("expert_capacity", "delete_token_id", "split_token_id")
 
 
 def families_of(model_type: object) -> list[str]:
@@ -240,7 +313,7 @@ def families_of(model_type: object) -> list[str]:
 
 
 def family_of(config: Mapping[str, Any], *checkpoint_names: str) -> str | None:
-    """The name of the config's family, or None. Where two share a model_type, the checkpoint's name decides."""
+    """The name of the config's family, or None. Where two share a model_type, the class or the name decides."""
     candidates = families_of(config.get("model_type"))
     if (named := config.get(FAMILY_KEY)) is not None:
         one_of("family", named, FAMILIES)
@@ -249,21 +322,33 @@ def family_of(config: Mapping[str, Any], *checkpoint_names: str) -> str | None:
         return named
     if len(candidates) < 2:
         return next(iter(candidates), None)
-    for name in (*checkpoint_names, str(config.get("_name_or_path")).rstrip("/").rpartition("/")[2]):
-        found = [each for each in candidates if str(FAMILIES[each].variant) in name.lower()]
+    classes = str(config.get("architectures")).lower()
+    if found := [each for each in candidates if (start := FAMILIES[each].architecture) and f"'{start}" in classes]:
+        return found[0]
+    for name in _names(config, checkpoint_names):
+        found = [each for each in candidates if (word := FAMILIES[each].variant) and word in name.lower()]
         if len(found) == 1:
             return found[0]
         if found:
             break  # as in "mdlm-to-bd3lm", where the names that follow would tell the model it started from
+    if plain := [each for each in candidates if not (FAMILIES[each].variant or FAMILIES[each].architecture)]:
+        return plain[0]
     raise ValueError(
         f"model_type {config['model_type']!r} may be {' or '.join(candidates)}, which attend differently, and the "
         f'checkpoint\'s name does not say which; pass family= (--family), or set "{FAMILY_KEY}" in its config'
     )
 
 
-def refuse_unsupported(config: Mapping[str, Any]) -> None:
-    classes = config.get("architectures")
-    for label in (config.get("model_type"), *(classes if isinstance(classes, list) else ())):
-        for start, name in UNSUPPORTED.items():
-            if re.sub("[-_]", "", str(label)).lower().startswith(start):
-                raise ValueError(f"{name} ({label}) is not supported; the families are {', '.join(FAMILIES)}")
+def refuse_unsupported(config: Mapping[str, Any], *checkpoint_names: str) -> None:
+    if "llada2" not in families_of(config.get("model_type")):
+        return
+    signs = [f"its config has {key}" for key in _LLADA2_2_KEYS if config.get(key) is not None]
+    if config.get(FAMILY_KEY) is None:
+        named = [name for name in _names(config, checkpoint_names) if "llada2.2" in name.lower()]
+        signs += [f"it is named {name}; if that is wrong, pass family= (--family)" for name in named]
+    if signs:
+        raise ValueError(f"LLaDA2.2 is not supported, and this checkpoint seems to be one: {signs[0]}")
+
+
+def _names(config: Mapping[str, Any], checkpoint_names: tuple[str, ...]) -> tuple[str, ...]:
+    return *checkpoint_names, str(config.get("_name_or_path")).rstrip("/").rpartition("/")[2]

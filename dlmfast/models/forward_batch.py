@@ -33,6 +33,7 @@ class Segment(NamedTuple):
     origin: int = 0
     logit_shift: int = 0  # is added to each of `logit_offsets`. An offset below 0 reads the first token
     gap: int = 0  # the positions that RoPE skips before the last token. Its slot follows its neighbour's all the same
+    open_block: int = 0  # so many of the last keys see each other, whatever `block_length` says
 
 
 class ForwardBatch(NamedTuple):
@@ -62,7 +63,7 @@ def forward_batch(
 def pack(segments: Sequence[Segment], sizes: tuple[int, int, int] | None = None) -> list[np.ndarray]:
     """The arrays of a `ForwardBatch`. `sizes` pads them to a fixed (T, M, S); padding gives meaningless logits."""
     # Few numpy calls, each on all segments at once: at small batches their number is a step's time on the host.
-    ids, starts, keys, offsets, tables, blocks, origins, shifts, gaps = zip(*segments, strict=True)
+    ids, starts, keys, offsets, tables, blocks, origins, shifts, gaps, open_blocks = zip(*segments, strict=True)
     cached, lengths, wanted = tables[0] is not None, list(map(len, ids)), list(map(len, offsets))
     *first_token, tokens = itertools.accumulate(lengths, initial=0)
     *first_logit, logits = itertools.accumulate(wanted, initial=0)
@@ -75,7 +76,8 @@ def pack(segments: Sequence[Segment], sizes: tuple[int, int, int] | None = None)
     positions += np.arange(tokens)
     if any(blocks):
         block, origin = np.array([blocks, origins]).repeat(table[1], 1)
-        np.minimum(key_counts, positions + block - (positions - origin) % block, out=key_counts)
+        closed = positions < key_counts - np.repeat(open_blocks, table[1]) if any(open_blocks) else True
+        np.minimum(key_counts, positions + block - (positions - origin) % block, out=key_counts, where=closed)
     base, shift = table[::8].repeat(table[4], 1)
     logits_indices = np.fromiter(itertools.chain.from_iterable(offsets), np.int64, logits) + shift
     logits_indices = np.maximum(logits_indices, 0) + base

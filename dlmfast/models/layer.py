@@ -25,6 +25,7 @@ class Pass(NamedTuple):
     cos: torch.Tensor
     sin: torch.Tensor
     attend: Attend
+    query_scales: torch.Tensor | None  # [T, 1, 1], for after RoPE
 
 
 class Layer(nn.Module):
@@ -71,7 +72,7 @@ class Layer(nn.Module):
         `cache` [2, KV heads, slots, head_dim] gets all tokens' keys and values. The last layer returns only the
         tokens whose logits are wanted.
         """
-        batch, backend, cos, sin, attend = shared
+        batch, backend, cos, sin, attend, scales = shared
         packed = self.qkv(backend.add_norm(x, update, self.attention_norm, self.eps, self.qkv.takes_int8), backend)
         queries = backend.rope(packed, cos, sin, self.head_dim, cache, batch.slot_mapping, self.qk_norms, self.eps)
         if self.is_last:
@@ -79,11 +80,14 @@ class Layer(nn.Module):
             if not len(x):
                 return x, x
             queries, attend = self._wanted(x, queries, shared)
+            scales = None if scales is None else scales[batch.logits_indices]
+        if scales is not None:
+            queries = queries.mul_(scales)
         return x, self._mlp(x, self.out(attend(queries, cache[0], cache[1]), backend), backend)
 
     def _wanted(self, x: torch.Tensor, queries: torch.Tensor, shared: Pass) -> tuple[torch.Tensor, Attend]:
         """The queries of the tokens whose logits are wanted, and their attention."""
-        batch, backend, cos, sin, _ = shared
+        batch, backend, cos, sin, *_ = shared
         wanted = batch.logits_indices
         attend = backend.attention(batch.spans[1], batch.slot_table, batch.key_counts[wanted], batch.max_queries[1])
         if self.query is None:

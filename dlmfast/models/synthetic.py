@@ -27,7 +27,7 @@ def dream_config(width: int, layers: int, heads: int, kv_heads: int, mlp_width: 
 def qwen3_config(
     family: str, width: int, layers: int, heads: int, kv_heads: int, head_dim: int, mlp_width: int, vocab: int
 ) -> dict[str, Any]:
-    """For the families that have Qwen3's layers: sdar, a2d-qwen3-mdlm and a2d-qwen3-bd3lm."""
+    """For the families whose config has Qwen3's keys."""
     kind = {"model_type": FAMILIES[family].model_types[0], FAMILY_KEY: family, "head_dim": head_dim}
     return dream_config(width, layers, heads, kv_heads, mlp_width, vocab) | kind
 
@@ -52,6 +52,25 @@ LLADA2_MINI = llada2_config(2048, 20, 16, 4, 5120, 157184, experts=256, expert_w
     "num_experts_per_tok": 8,
     "n_group": 8,
     "topk_group": 4,
+}
+NEMOTRON_8B = qwen3_config("nemotron", 4096, 34, 32, 8, 128, 14336, 131072) | {
+    "rope_parameters": {
+        **{"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16384},
+        **{"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+    }
+}
+ILLADA_8B = qwen3_config("illada", 4096, 32, 32, 8, 128, 14336, 155136) | {"tie_word_embeddings": True}
+LLADA_MOE_7B = qwen3_config("llada-moe", 2048, 16, 16, 16, 128, 1024, 157184) | {
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "expert_intermediate_size": 1024,
+    "qk_layernorm": True,
+}
+SDAR_30B = qwen3_config("sdar-moe", 2048, 48, 32, 4, 128, 6144, 151936) | {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
 }
 
 

@@ -59,7 +59,8 @@ class Transformer(nn.Module):
     ) -> Output:
         """Logits [batch, length, V] as the official class gives them, so unshifted. The mask is 1 at real tokens.
 
-        A block-causal model attends by blocks of `block_length`, counted from each row's first real token.
+        A block-causal model attends by blocks of `block_length`, counted from each row's first real token. Where
+        the context is token-causal, a row's last `block_length` real tokens are the open block.
         """
         # The pass is planned in numpy and runs our own fused kernels, so torch.compile must leave it as it is.
         run = torch.compiler.disable(self._forward) if torch.compiler.is_compiling() else self._forward
@@ -78,7 +79,8 @@ class Transformer(nn.Module):
         with torch.autocast(self.device.type, enabled=False):
             x, update = self.embedding(batch.input_ids), None
             attend = backend.attention(batch.spans[0], batch.slot_table, batch.key_counts, batch.max_queries[0])
-            shared = Pass(batch, backend, *self._rotation(batch.positions), attend)
+            scales = arch.yarn and arch.yarn.query_scales(batch.positions).to(self.dtype)[:, None, None]
+            shared = Pass(batch, backend, *self._rotation(batch.positions), attend, scales)
             caches = batch.kv_cache
             if caches is None:  # then each layer's keys and values overwrite those of the layer before
                 caches = [x.new_empty((2, arch.kv_heads, len(x), arch.head_dim))] * arch.layers
@@ -98,7 +100,10 @@ class Transformer(nn.Module):
         size = self.arch.rotary_dim
         exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
         # Not `theta ** exponents`, which in older torch copies theta to the device, and so cannot be captured.
-        angles = positions[..., None] * torch.pow(self.arch.rope_theta, exponents).reciprocal()
+        frequencies = torch.pow(self.arch.rope_theta, exponents).reciprocal()
+        if self.arch.yarn is not None:
+            frequencies = self.arch.yarn.stretch(frequencies, self.arch.rope_theta)
+        angles = positions[..., None] * frequencies
         wide = FAMILIES[self.arch.family].rope_in_fp32
         dtype = torch.promote_types(self.dtype, torch.float32) if wide else self.dtype
         return angles.cos().to(dtype), angles.sin().to(dtype)
@@ -112,8 +117,9 @@ class Transformer(nn.Module):
         real = np.ones(input_ids.shape, bool) if attention_mask is None else (attention_mask != 0).cpu().numpy()
         # Attention sees a row's first tokens, so the real ones move to the front.
         order = np.argsort(~real, axis=1, kind="stable")
+        grid, open_block = (1, block) if decoding.token_causal else (block * decoding.block_causal, 0)
         segments = [
-            Segment(ids[at], 0, max(count, 1), np.argsort(at).tolist(), None, block * decoding.block_causal)
+            Segment(ids[at], 0, max(count, 1), np.argsort(at).tolist(), None, grid, open_block=open_block)
             for ids, at, count in zip(input_ids.cpu().numpy(), order, real.sum(1), strict=True)
         ]
         batch = forward_batch(pack(segments), self.device)

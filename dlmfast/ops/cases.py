@@ -127,6 +127,10 @@ def experts(backend: Backend, device: torch.device, dtype: torch.dtype) -> Itera
     x, shared = _noise(2, TOKENS, 64).to(device, dtype)
     logits = backend.router_logits(x, (_noise(8, 64).flip(1) / 8).to(device))
     yield Outcome("router logits", logits, 2e-5)
+    for per_token, normalize in ((3, True), (2, False)):
+        chosen, weights = backend.softmax_route(logits[:, :7].contiguous(), per_token, normalize)
+        yield Outcome("the likeliest experts", chosen)
+        yield Outcome("their probabilities", weights, 2e-5)
     chosen, weights = backend.route(logits, (_noise(8) / 10).to(device), 4, 2, 2, 2.5)
     yield Outcome("chosen experts", chosen)
     yield Outcome("their weights", weights, 2e-5)

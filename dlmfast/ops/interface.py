@@ -191,6 +191,14 @@ class Backend:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return chosen, weights * scale
 
+    def softmax_route(self, logits: torch.Tensor, per_token: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `route`: the likeliest experts, with their probabilities, which `normalize` makes sum to 1."""
+        # A logit that is not finite makes its token's weights NaN, so that the fault reaches the model's logits.
+        logits = logits.where(logits.isfinite(), torch.nan)
+        chosen = logits.sort(descending=True, stable=True).indices[:, :per_token]
+        weights = logits.double().softmax(1).gather(1, chosen)  # float64 for the reason in router_logits
+        return chosen, (weights / weights.sum(1, keepdim=True) if normalize else weights).float()
+
     def mix(
         self,
         x: torch.Tensor | Quantized,

@@ -55,6 +55,7 @@ class TritonBackend(Backend):
     swiglu = staticmethod(layer.swiglu)
     router_logits = staticmethod(experts.router_logits)
     route = staticmethod(experts.route)
+    softmax_route = staticmethod(experts.softmax_route)
     mix = staticmethod(experts.mix)
 
     def _check_int8(self, device: torch.device) -> None:

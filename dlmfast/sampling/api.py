@@ -14,7 +14,7 @@ from ..ops.buffers import BAD_LOGITS, BAD_LOGITS_CAUSE, SamplerInput, SamplerOut
 from ..ops.interface import Backend
 from ..utils.checks import integer, token_id
 from . import policies
-from .policies.base import BasePolicy, Choice, Policy
+from .policies.base import BasePolicy, Choice, EnginePolicy, Policy
 from .policies.dico import Dico
 from .policy_state import PolicyState
 from .scores import BlockScores, Scores
@@ -59,6 +59,8 @@ def unmask(
     its blocks together; by default the current block is the last. A policy may remask any token in `tokens`.
     """
     chosen = policies.resolve(policy)
+    if isinstance(chosen, EnginePolicy):
+        raise ValueError(f"policy {chosen.name} decides what each pass computes, so unmask cannot run it; use decode")
     if state is None and (isinstance(chosen, Dico) or chosen.needs & {"kl", "reverse_kl"}):
         raise ValueError(f"{chosen.name} keeps state between steps; pass unmask one dict, at first empty, as `state`")
     if state is not None and not isinstance(state, dict):

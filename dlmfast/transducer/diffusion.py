@@ -40,6 +40,9 @@ class DiffusionModel:
         segments, decoding = [], self.info.decoding
         for row in rows:
             first_mask = len(row) - block
+            if decoding.token_causal and first_mask:  # such a model predicts the next token without masks
+                segments.append(Segment(row[:first_mask], 0, first_mask, [first_mask - 1], None, 1))
+                continue
             grid = block * decoding.block_causal, decoding.grid_origin(first_mask)
             segments.append(Segment(row, 0, len(row), [first_mask], None, *grid, -self.info.shift))
         if isinstance(self.model, WrappedModel):

@@ -9,6 +9,8 @@ MAX_LOOKAHEAD = 32
 # Tokens that one request's `logit_bias` may name, and alternatives that it may ask for at each position.
 MAX_BIASED_TOKENS = 10_000
 MAX_TOP_LOGPROBS = 20
+# Steps that the policy `edit` may take on a block without masks.
+MAX_POST_STEPS = 1_024
 # Levels of lists and mappings in any JSON, YAML or TOML.
 MAX_NESTING = 100
 # Characters of a text, JSON, TOML or YAML file that is read whole, and of one row or prompt in a longer file.

@@ -12,7 +12,9 @@ from . import one_step
 from .base import BasePolicy, Policy
 from .custom import UserPolicy, import_policy
 from .dico import Dico
+from .edit import Edit
 from .klass import Klass
+from .speculate import Speculate
 
 BUILT_IN: dict[str, Callable[..., BasePolicy]] = {
     "topk": one_step.topk,
@@ -21,8 +23,12 @@ BUILT_IN: dict[str, Callable[..., BasePolicy]] = {
     "entropy_bound": one_step.entropy_bound,
     "margin": one_step.margin,
     "dico": Dico,
+    "edit": Edit,
+    "speculate": Speculate,
     "klass": Klass,
 }
+# Those that decide from the scores of a block's masks, and so suit every model, and `unmask`.
+STEPWISE = {name: build for name, build in BUILT_IN.items() if build not in (Edit, Speculate)}
 
 
 def resolve(policy: str | Policy | BasePolicy, *, imports: bool = True) -> BasePolicy:

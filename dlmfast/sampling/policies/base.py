@@ -97,3 +97,10 @@ class BasePolicy(ABC):
     ) -> Choice:
         """`select`, from the first fields of `RowState`. Building one takes as long as a step of DiCo in C++."""
         return self.select(scores, RowState(gen_length, block_start, unmasked, steps, memory))
+
+
+class EnginePolicy(BasePolicy):
+    """A policy that needs other scores than those of a block's masks, so that only the engine can run it."""
+
+    def select(self, scores: BlockScores, state: RowState) -> Choice:
+        raise ValueError(f"policy {self.name} decides what each pass computes; use decode, LLM or Engine for it")
