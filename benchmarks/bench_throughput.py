@@ -4,6 +4,7 @@ The weights are random, so the schedule is fixed. The GPU check gives each model
 kernel spoils all that follow it, a profiler can slow its process for good, and a second profile can come back empty.
 """
 
+import gc
 import time
 from types import SimpleNamespace
 
@@ -13,13 +14,24 @@ from timeline import profile_parts, seconds_by_kernel
 from workloads import TINY_LLADA, TINY_SDAR, add_requests, random_prompt, step_times
 
 import dlmfast
+from dlmfast.loading.memory import check_fit
+from dlmfast.models import synthetic
+from dlmfast.models.architecture import read_architecture
 from dlmfast.models.synthetic import LLADA2_MINI, LLADA_8B, SDAR_8B, llada2_config, random_model
 
+TINY = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+TINY |= {"vocab_size": 300, "mask_token_id": 299, "intermediate_size": 96}
+TINY_MOE = TINY | {"num_experts": 8, "moe_intermediate_size": 16, "expert_intermediate_size": 16}
 # The shape, its stand-in for a rehearsal, the cache, the block's length, tokens a pass, and batch sizes.
 MODELS = {
     "LLaDA2.0-mini": (LLADA2_MINI, llada2_config(64, 2, 4, 2, 96, 300, 8, 16), None, 32, 3, (1, 16, 64)),
     "SDAR-8B": (SDAR_8B, TINY_SDAR, None, 4, 2, (1, 16, 32, 64)),
     "LLaDA-8B": (LLADA_8B, TINY_LLADA, "dual", 32, 3, (1, 16, 64)),
+    # LLaDA2.1 has LLaDA2.0-mini's shape.
+    "Nemotron-8B": (synthetic.NEMOTRON_8B, synthetic.NEMOTRON_8B | TINY, None, 32, 3, (1, 16)),
+    "iLLaDA": (synthetic.ILLADA_8B, synthetic.ILLADA_8B | TINY, "dual", 32, 3, (1, 16)),
+    "LLaDA-MoE": (synthetic.LLADA_MOE_7B, synthetic.LLADA_MOE_7B | TINY_MOE, "dual", 32, 3, (1, 16)),
+    "SDAR-30B-A3B": (synthetic.SDAR_30B, synthetic.SDAR_30B | TINY_MOE, None, 4, 2, (1, 16)),
 }
 # With LLaDA-8B's half a megabyte of keys and values a token, 64 such requests take 17 GB.
 PROMPT, ANSWER = 256, 256
@@ -33,6 +45,12 @@ def case(request, device, tiny):
         pytest.skip("a GPU benchmark")
     name, weights = request.param
     config, tiny_config, cache, block, tokens_a_step, batches = MODELS[name]
+    if not tiny:
+        gc.collect()  # the model before, with its graphs
+        try:
+            check_fit(read_architecture(config), device, torch.bfloat16, None if weights == "bf16" else weights)
+        except ValueError as error:
+            pytest.skip(str(error))
     prompt, answer = (32, 32) if tiny else (PROMPT, ANSWER)
     sizes = {"prompt": prompt, "answer": answer, "block": block, "tokens_a_step": tokens_a_step}
     return SimpleNamespace(

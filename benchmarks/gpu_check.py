@@ -31,6 +31,7 @@ GPU_TESTS = r"BACKENDS|mark\.(kernels|gpu)"
 STRICT = ["-W", "error:dlmfast is using", "-W", "error:a step runs eagerly"]
 # What is printed while a stage runs: failures, and the verdicts on targets.
 SHOWN = re.compile(r"^(FAILED|ERROR|met |missed |ran )|\] (FAILED|ERROR) |::.* (FAILED|ERROR) ")
+FAMILIES = ("Nemotron-8B-bf16", "iLLaDA-bf16", "LLaDA-MoE-bf16", "SDAR-30B-A3B-bf16")
 # Ten minutes, less some time to copy the results away.
 SECONDS = 580
 
@@ -61,7 +62,8 @@ def stages(out: Path, site: Path, rehearse: bool) -> list[tuple[str, int, list[o
         ("tests", 200, tests),
         ("doctor", 60, ["-m", "dlmfast", "doctor"]),
         ("steps", 180, benchmark("gpu")),
-        ("int8", 180, benchmark("throughput", "-k", "int8")),
+        ("int8", 180, benchmark("throughput", "-k", "LLaDA2.0-mini-int8 or SDAR-8B-int8 or LLaDA-8B-int8")),
+        ("families", 240, benchmark("throughput", "-k", f"tokens_a_second and ({' or '.join(FAMILIES)})")),
         ("decode", 120, benchmark("decode")),
         ("kernels", 90, benchmark("kernels")),
         ("memory", 40, benchmark("memory")),

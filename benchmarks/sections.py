@@ -70,7 +70,7 @@ def caches(record: Record) -> Row:
 
 def plain_loop(record: Record) -> Row:
     cells = times(record, {"upstream loop": "Plain loop", "dlmfast": "dlmfast"}, over="upstream loop")
-    return {"Family": record["family"], "Layers": record["layers"], "Tokens a pass": record["tokens_a_step"], **cells}
+    return {"Family": record["family"], "Layers": record["layers"], "Policy": f"`{record['policy']}`", **cells}
 
 
 def whole_decode(record: Record) -> Iterator[Row]:
@@ -213,9 +213,10 @@ COMPARISONS = [
         lambda record: times(record, {"new prefix": "New prefix", "known prefix": "Known prefix"}, over="new prefix"),
     ),
     Section(
-        "Qwen3 diffusion and LLaDA2.0",
-        "The time for 64 tokens after a prompt of 128, in fp32. The plain loop is our own eager torch code, which does "
-        "the work of the family's published sampler. Both give the same tokens.",
+        "The other families",
+        "The time for 64 tokens (iLLaDA 32, `speculate` 6) after a prompt of 128, in fp32. The plain loop is our own "
+        "eager torch code, which does the work of the family's published sampler, caches included. Both give the same "
+        "tokens. With random weights nearly every draft of `speculate` is wrong, so its row shows the cost of a round.",
         {"group": "families", "case": "decode"},
         plain_loop,
     ),

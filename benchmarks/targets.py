@@ -96,7 +96,7 @@ BOTH_OPTIONS = "The speed-up from `suffix_window=96` with `refresh_every=4`"
 WIDE = "4 layers of LLaDA-8B (int8, two threads, a prompt of 1,000)"
 HOST = "That is the Python and numpy work round the forward pass. A GPU would wait for most of it."
 SPEED_OVER_OTHER = ratio("other", "dlmfast")
-SAME_PRODUCTS = "Four fifths of the time is in fp32 matrix products, which the plain loop makes too."
+SAME_PRODUCTS = "Most of the time is in fp32 matrix products, which the plain loop makes too."
 TARGETS = [
     Target(
         "Scoring's speed over eager torch's, in fp32", FP32, ratio("torch", "dlmfast"), ">=", 10, limit=AT_THE_CEILING
@@ -409,14 +409,25 @@ TARGETS = [
     ),
     *(
         Target(
-            f"The speed of `{family}` over the plain loop's, with `topk:k={k}`",
-            cpu("families", "decode", family=family, tokens_a_step=k),
+            f"The speed of `{family}` over the plain loop's, with `{policy.partition(':threshold')[0]}`",
+            cpu("families", "decode", family=family, policy=policy),
             ratio("upstream loop", "dlmfast"),
             ">=",
-            2,
-            limit="" if family == "llada2" else SAME_PRODUCTS,
+            goal,
+            limit=SAME_PRODUCTS,
         )
-        for family, k in (("a2d-qwen3-mdlm", 8), ("a2d-qwen3-bd3lm", 4), ("a2d-qwen3-bd3lm", 1), ("llada2", 8))
+        for family, policy, goal in (
+            ("a2d-qwen3-mdlm", "topk:k=8", 2),
+            ("a2d-qwen3-bd3lm", "topk:k=4", 2),
+            ("a2d-qwen3-bd3lm", "topk:k=1", 2),
+            ("llada2", "topk:k=8", 2),
+            ("llada2.1", "edit:threshold=0,edit_threshold=0,max_post_steps=3", 1.5),
+            ("nemotron", "topk:k=8", 1.5),
+            ("nemotron", "speculate", 1.5),
+            ("illada", "topk:k=8", 1.5),
+            ("llada-moe", "topk:k=8", 1.5),
+            ("sdar-moe", "topk:k=2", 1.5),
+        )
     ),
     Target(
         "The time of an `a2d-qwen3-bd3lm` step after a prompt of 1,024 tokens, over that after 128",

@@ -85,7 +85,7 @@ def test_the_gpu_command_rehearsed_and_its_dashboard(checkout, quick_compiler, t
     out, scripts = tmp_path / "out", checkout / "benchmarks"
     done = subprocess.run([sys.executable, scripts / "gpu_check.py", "--rehearse", "--out", out])
     assert done.returncode == 0, [log.read_text()[-2000:] for log in out.glob("*.log")]
-    assert list(json.loads((out / "summary.json").read_text())["stages"].values()) == ["ok"] * 12
+    assert list(json.loads((out / "summary.json").read_text())["stages"].values()) == ["ok"] * 13
     groups = {record["group"] for record in json.loads((out / "results.json").read_text())["records"]}
     headlines = {"throughput", "opening", "profile", "product", "attention"}
     assert groups == headlines | {"engine step", "steps", "decode", "score", "decision", "threads", "memory"}
