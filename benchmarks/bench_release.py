@@ -2,6 +2,8 @@
 
 import functools
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -119,6 +121,27 @@ def long_prompt_decode(tiny):
     engine, (prompt, answer) = new_engine(model, 1, cache="dual"), (40, 64) if tiny else (1000, 256)
     add_requests(engine, [random_prompt(prompt, seed=0)], gen_length=answer, block_length=32, policy="topk:k=3")
     return {"dual cache": sum(step_times(engine))}
+
+
+def likelihood(tiny):
+    """lm-eval's score of 3 tokens after 400. The tiny checkpoint's tokenizer gives each of these characters a token."""
+    from dlmfast.experiments.harness import DiffusionLM
+
+    tokenizer = dlmfast.load(Path(__file__).parents[1] / "tests/data/families/sdar-tiny", "cpu")[1]
+    shape = TINY_SDAR | {"vocab_size": 509} if tiny else SDAR_06B | {"num_hidden_layers": 7, "vocab_size": 37984}
+    lm = DiffusionLM((tiled_model(shape | {"mask_token_id": 504}), tokenizer), batch_size=8)
+
+    def seconds(context):
+        started = time.perf_counter()
+        lm.loglikelihood([SimpleNamespace(args=(context, "7#9"))])
+        return time.perf_counter() - started
+
+    # Two contexts, so that the second does not find its prefix known.
+    return {"likelihood": min(seconds(f"{digit}#" * 200) for digit in "12")}
+
+
+def test_likelihood(compare):
+    compare(likelihood, rounds=1, threads=2, model="7 layers of Qwen3-0.6B")
 
 
 def test_host_time(compare):

@@ -262,6 +262,7 @@ TARGETS = [
             ("a one-layer model's step at batch 128", "toy step, batch 128", 1.6),
             ("a one-layer model's step at batch 1", "toy step, batch 1", 1),
             (f"a dual-cache decode on {WIDE}", "dual cache", 1),
+            ("a likelihood of 3 tokens after 400 (7 block-causal layers of Qwen3-0.6B, two threads)", "likelihood", 5),
         )
     ),
     Target(

@@ -194,9 +194,11 @@ class Sequence:
         uniform = np.zeros(len(source))
         if self.sampler.temperature:
             uniform[self.scored] = self.draws()
-        place = self.tokens[self.answer], self.block.sub_start + offset - self.answer.start
-        inputs = scores, group.logits(index), source[part], self.sampler, uniform[part]
-        scores = self.constraint.apply(self.policy_state.backend, *place, *inputs)
+        answer, first = self.tokens[self.answer], self.block.sub_start + offset - self.answer.start
+        backend, logits = self.policy_state.backend, group.logits(index)
+        scores = self.constraint.apply(
+            backend, answer, first, scores, logits, source[part], self.sampler, uniform[part]
+        )
         self.constraint_seconds += time.perf_counter() - started
         self._check(scores, offset)
         return scores

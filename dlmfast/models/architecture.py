@@ -189,7 +189,9 @@ def _read_softmax_mixture(settings: _Settings) -> Mixture:
 
 def _read_mixture(settings: _Settings) -> Mixture:
     mixture = Mixture(
-        *map(settings.size, ("experts", "experts_per_token", "expert_size")),
+        experts=settings.size("experts"),
+        experts_per_token=settings.size("experts_per_token"),
+        expert_size=settings.size("expert_size"),
         expert_groups=settings.size("expert_groups"),
         groups_per_token=settings.size("groups_per_token"),
         shared_experts=settings.size("shared_experts", least=0) if settings.key("shared_experts") else 0,

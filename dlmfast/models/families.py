@@ -261,7 +261,10 @@ SDAR_MOE = replace(
     model_types=("sdar_moe",),
     keys={**SDAR.keys, **_SOFTMAX_EXPERTS, "expert_size": ("moe_intermediate_size",), "normalize": ("norm_topk_prob",)},
     implemented={**SDAR.implemented, "mlp_only_layers": [], "decoder_sparse_step": 1},
-    names=SDAR.names | {role: name for role, name in LLADA2.names.items() if role.startswith(("router", "expert_"))},
+    names={
+        **SDAR.names,
+        **{role: name for role, name in LLADA2.names.items() if role.startswith(("router", "expert_"))},
+    },
     softmax_router=True,
 )
 

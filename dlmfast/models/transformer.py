@@ -79,7 +79,7 @@ class Transformer(nn.Module):
         with torch.autocast(self.device.type, enabled=False):
             x, update = self.embedding(batch.input_ids), None
             attend = backend.attention(batch.spans[0], batch.slot_table, batch.key_counts, batch.max_queries[0])
-            scales = arch.yarn and arch.yarn.query_scales(batch.positions).to(self.dtype)[:, None, None]
+            scales = arch.yarn.query_scales(batch.positions).to(self.dtype)[:, None, None] if arch.yarn else None
             shared = Pass(batch, backend, *self._rotation(batch.positions), attend, scales)
             caches = batch.kv_cache
             if caches is None:  # then each layer's keys and values overwrite those of the layer before
