@@ -8,6 +8,7 @@ import pytest
 
 # These read single values, not rows.
 SCALAR_READERS = {"classes_kernel", "decide_kernel", "group_kernel", "kl_merge_kernel", "route_kernel"}
+SCALAR_READERS |= {"softmax_route_kernel"}
 # PTX's loads of 128 bits: into registers, and into shared memory.
 WIDE_LOADS = {"ld.global.v4.b32", "cp.async.cg"}
 # What an sm_89 card, the smallest here, gives one program.
