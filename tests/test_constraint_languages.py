@@ -24,7 +24,7 @@ BYTES = [bytes([byte]) for byte in range(256)]
 
 class Language:
     def __init__(self, kind, value):
-        self.table, self.final = compiler.byte_automaton(kind, compiler.to_regex(kind, json.dumps(value)))
+        self.table, self.final = compiler.byte_automaton(kind, compiler.to_regex({kind: value}))
 
     def accepts(self, text):
         state = 0

@@ -17,6 +17,7 @@ class TokenAutomaton:
     token_class: np.ndarray  # int32 [tokens]; -1 for a token that no state accepts
     final: np.ndarray  # bool [states]
     edges: np.ndarray  # int32 [3, edges]: source, class and target; sorted by source, then by class
+    special_ids: frozenset[int] = frozenset()  # the special tokens that are read as their spelling
 
     @property
     def nbytes(self) -> int:

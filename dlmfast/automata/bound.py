@@ -45,6 +45,7 @@ class BoundConstraint:
         """`banned_ids` include the mask."""
         ending = _with_end_tokens(automaton, end_ids, banned_ids)
         self.gen_length, self.end_ids, self.banned_ids = gen_length, end_ids, banned_ids
+        self.special_ids = automaton.special_ids - {*end_ids, *banned_ids}  # the answer's text must keep these
         self.classes = TokenClasses(ending.token_class)
         source, edge_class, target = ending.edges
         first_edge = np.searchsorted(source, np.arange(len(ending.final) + 1)).astype(np.int32)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import fcntl
 import json
+import os
 import pickle
 import resource
+import select
 import signal
 import sys
 
@@ -15,13 +19,14 @@ import outlines_core
 from ..utils import limits
 from . import regex
 from .automaton import UNREACHABLE, TokenAutomaton, from_bytes, too_large
+from .grammar import Grammar, kind_of
 from .vocabulary import Vocabulary
 
 # The tokens that outlines-core is given: each byte, the end token that it asks for, and "##".
 END, OPENING = 256, 257
 
 
-def main() -> None:
+def main(lifeline: int) -> None:
     """Reads `build`'s arguments from stdin, and writes its result or the reason for a refusal to stdout."""
     caps = {
         resource.RLIMIT_CPU: limits.MAX_CONSTRAINT_SECONDS,
@@ -31,38 +36,78 @@ def main() -> None:
     for which, cap in caps.items():
         with contextlib.suppress(ValueError):  # the limit is lower already, or macOS does not offer it
             resource.setrlimit(which, (cap, resource.getrlimit(which)[1]))
-    # The signal that ends this process at its time limit may have been ignored or blocked by the parent.
-    signal.signal(signal.SIGXCPU, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGXCPU])
-    kind, source, vocabulary = pickle.load(sys.stdin.buffer)
+    # The signals that end this process may have been ignored or blocked by the parent.
+    for ending in (signal.SIGXCPU, signal.SIGIO):
+        signal.signal(ending, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [ending])
+    # Only the parent holds the other end of this pipe. However the parent ends, that closes and SIGIO arrives.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    watcher = select.poll()
+    watcher.register(lifeline)
+    if watcher.poll(0):
+        return
+    source, vocabulary = pickle.load(sys.stdin.buffer)
+    grammar = json.loads(source)
     reply: TokenAutomaton | str
     try:
-        reply = build(kind, source, vocabulary)
+        reply = build(grammar, vocabulary)
     except RecursionError:
-        reply = f"the {kind} is nested too deeply"
+        reply = f"the {kind_of(grammar)} is nested too deeply"
     except ValueError as error:
         reply = str(error)
     pickle.dump(reply, sys.stdout.buffer)
 
 
-def build(kind: str, source: str, vocabulary: Vocabulary) -> TokenAutomaton:
-    """`source` is the value of the argument `kind` of `Constraint`, as JSON."""
-    table, final = byte_automaton(kind, to_regex(kind, source))
+def build(grammar: Grammar, vocabulary: Vocabulary) -> TokenAutomaton:
+    kind = kind_of(grammar)
+    table, final = byte_automaton(kind, to_regex(grammar))
     if vocabulary.drops_first_space:
         table, final = _skip_first_space(table, final)
-    automaton = from_bytes(table, final, vocabulary.tokens)
+    named = {} if kind == "json_schema" else _named_tokens(table, vocabulary)
+    automaton = from_bytes(table, final, [named.get(index, token) for index, token in enumerate(vocabulary.tokens)])
     _check_size(kind, automaton.edges.shape[1], "transitions", limits.MAX_CONSTRAINT_TRANSITIONS)
     if automaton.distances()[0] == UNREACHABLE:
         raise ValueError(f"the {kind} matches nothing that this tokenizer's tokens can spell")
-    return automaton
+    return dataclasses.replace(automaton, special_ids=frozenset(named))
 
 
-def to_regex(kind: str, source: str) -> str:
-    value = json.loads(source)
+def _named_tokens(table: np.ndarray, vocabulary: Vocabulary) -> dict[int, bytes]:
+    """The special tokens that the automaton spells out: at each step, no other byte would do as well."""
+
+    def is_named(spelling: bytes) -> bool:
+        states = np.arange(len(table))
+        for byte in spelling:
+            if byte not in alone:
+                alone[byte] = (table[:, byte] >= 0) & ((table == table[:, byte, None]).sum(axis=1) == 1)
+            states = table[states[alone[byte][states]], byte]
+        return len(states) > 0
+
+    alone: dict[int, np.ndarray] = {}
+    return {index: spelling for index, spelling in vocabulary.special if is_named(spelling)}
+
+
+def to_regex(grammar: Grammar) -> str:
+    ((kind, value),) = grammar.items()
     if kind == "json_schema":
         from . import schema  # importing jsonschema takes longer than building most regexes
 
         return schema.to_regex(value)
+    if kind == "named":
+        try:
+            return to_regex(value[1])
+        except ValueError as error:
+            raise ValueError(f"{value[0]}: {error}") from error
+    if kind in ("sequence", "either"):
+        return ("|" if kind == "either" else "").join(f"(?:{to_regex(part)})" for part in value)
+    if kind == "repeat":
+        return f"(?:{to_regex(value)})*"
+    if kind == "until":
+        first, *rest = map(regex.literal, value)
+        if first in rest:
+            raise ValueError(f"the closing tag {value!r:.60} repeats its first character, which is not supported")
+        broken = [f"{''.join(rest[:i])}(?:[^{first}{each}][^{first}]*)?" for i, each in enumerate(rest)]
+        return f"[^{first}]*" + (f"(?:{first}{regex.either(broken)})*" if rest else "") + regex.literal(value)
     pattern = regex.whole_text(value) if kind == "regex" else regex.either(map(regex.literal, value))
     if pattern is None:
         raise ValueError(f"the {kind} {value!r:.80} matches nothing: its language is empty")

@@ -23,11 +23,12 @@ class Vocabulary:
     tokens: tuple[bytes | None, ...]  # by id; None for a special token or an unused id
     eos_id: int | None = None
     drops_first_space: bool = False  # SentencePiece's `decode` removes a space from the start of the text
+    special: tuple[tuple[int, bytes], ...] = ()  # each special token's id and spelling
 
     @functools.cached_property
     def digest(self) -> bytes:
         """Tells vocabularies apart in a cache key, without keeping them alive."""
-        return hashlib.sha256(pickle.dumps((self.tokens, self.eos_id, self.drops_first_space))).digest()
+        return hashlib.sha256(pickle.dumps((self.tokens, self.eos_id, self.drops_first_space, self.special))).digest()
 
 
 _known: weakref.WeakKeyDictionary[Any, tuple[Any, Vocabulary]] = weakref.WeakKeyDictionary()
@@ -65,7 +66,8 @@ def _read_tokenizer(tokenizer: Any, special: set[int]) -> Vocabulary:
     for token, index in ids.items():
         if index not in special:
             tokens[index] = spell(token) or None
-    return Vocabulary(tuple(tokens), tokenizer.eos_token_id, drops_first_space)
+    spellings = sorted((index, spell(token)) for token, index in ids.items() if index in special and token)
+    return Vocabulary(tuple(tokens), tokenizer.eos_token_id, drops_first_space, tuple(spellings))
 
 
 def _speller(tokenizer: Any) -> tuple[Callable[[str], bytes], bool]:
