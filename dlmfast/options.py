@@ -16,7 +16,7 @@ from typing import Any
 
 from .utils.checks import integer, one_of, real, token_id, unknown
 from .utils.files import parse_json
-from .utils.limits import MAX_BIASED_TOKENS, MAX_LENGTH, MAX_LOOKAHEAD
+from .utils.limits import MAX_BIASED_TOKENS, MAX_LENGTH, MAX_LOOKAHEAD, MAX_STOP_LENGTH, MAX_TOP_LOGPROBS
 
 # For a model whose family has no defaults of its own, as LLaDA and Dream have not.
 DEFAULT_BLOCK_LENGTH = 128
@@ -98,6 +98,25 @@ def _lookahead(name: str, value: Any) -> int | str:
     return value if value == "auto" else integer(name, value, most=MAX_LOOKAHEAD)
 
 
+def _variables(name: str, value: Any) -> dict[str, Any]:
+    value = parse_json(value, name) if isinstance(value, str) else value
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError(f'{name} must map names to values, as {{"enable_thinking": false}} does')
+    # These would reach `apply_chat_template` as its own arguments. One of them replaces the template, a program.
+    taken = {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "tools"}
+    taken |= {"return_assistant_tokens_mask", "sanitize_control_tokens", "tokenize", "tokenizer"}
+    if clash := taken & value.keys():
+        raise ValueError(f"{name} holds a template's own variables, and cannot set {min(clash)}")
+    return dict(value)
+
+
+def _tags(name: str, value: Any) -> tuple[str, str]:
+    is_pair = isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(tag, str) for tag in value)
+    if not is_pair or not all(0 < len(tag.strip()) == len(tag) <= MAX_STOP_LENGTH for tag in value):
+        raise ValueError(f"{name} must be an opening and a closing tag, such as <think> and </think>")
+    return value[0], value[1]
+
+
 def _integers(least: int, most: int | None = 2**30) -> Kind:
     return Kind(int, functools.partial(integer, least=least, most=most))
 
@@ -175,6 +194,32 @@ class DecodeParams(_Checked):
 
 
 @dataclass(frozen=True)
+class TextParams(_Checked):
+    """What `LLM` and the server take for an answer, beside `DecodeParams`."""
+
+    top_logprobs: int = _option(0, _integers(0, MAX_TOP_LOGPROBS), "likeliest tokens to list for each one", remote=True)
+    ignore_eos: bool = _option(False, _BOOLEAN, "end tokens do not end the answer", remote=True)
+    stop_token_ids: tuple[int, ...] = _option((), _IDS, "the answer ends before any of these", remote=True)
+    priority: int = _option(0, _integers(-(2**63), 2**63), "the lowest starts first", remote=True)
+
+
+@dataclass(frozen=True)
+class ChatParams(_Checked):
+    """How a conversation is written, and how its answer is read. `text/tools.py` checks the first two."""
+
+    tools: Any = _option(None, _OBJECT, "the functions that the model may call", remote=True)
+    tool_choice: Any = _option(None, _OBJECT, "auto (the default), none, required, or one tool", remote=True)
+    parallel_tool_calls: bool = _option(True, _BOOLEAN, "an answer may hold several calls", remote=True)
+    chat_template_kwargs: Any = _option(
+        None, Kind(str, _variables), 'the chat template\'s variables, as JSON: {"enable_thinking": true}', remote=True
+    )
+    continue_final_message: bool = _option(False, _BOOLEAN, "the answer continues the last message", remote=True)
+    reasoning_tags: tuple[str, str] | None = _option(
+        None, Kind(None, _tags), "what an answer opens with between these two goes into reasoning_content"
+    )
+
+
+@dataclass(frozen=True)
 class EngineConfig(_Checked):
     """What all requests of one engine share."""
 
@@ -209,6 +254,7 @@ class LoadConfig(_Checked):
     adapter: str | None = _option(None, _PATH, "a PEFT LoRA folder or hub name, merged as the weights load")
     tokenizer: str | None = _option(None, _PATH, "a folder or hub name to take the tokenizer from")
     family: str | None = _option(None, _NAME_OR_OBJECT, "the model family, where neither config nor name tells it")
+    chat_template: str | None = _option(None, _PATH, "a Jinja file, or chatml, in place of the model's chat template")
 
 
 @functools.cache

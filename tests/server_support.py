@@ -82,7 +82,30 @@ def chat(running, messages=HELLO, **fields):
     return running.client.chat.completions.create(model="tiny", messages=messages, **fields)
 
 
+# What OpenAI's OpenAPI specification (August 2026) requires of each object, by the field that holds it. The client's
+# own types let a field that may be null be absent.
+REQUIRED = {
+    "choices": {"index", "finish_reason", "logprobs"},
+    "message": {"role", "content", "refusal"},
+    "logprobs": {"content", "refusal"},
+    "content": {"token", "logprob", "bytes", "top_logprobs"},
+    "top_logprobs": {"token", "logprob", "bytes"},
+    "tool_calls": {"id", "type", "function"},
+    "function": {"name", "arguments"},
+    "usage": {"prompt_tokens", "completion_tokens", "total_tokens"},
+}
+
+
 def valid(response):
     """The client builds its objects without checking them, so check them against its types here."""
-    type(response).model_validate(response.to_dict())
+
+    def check(name, value):
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, dict) and not (name == "logprobs" and "tokens" in each):  # the older endpoint's
+                assert REQUIRED.get(name, set()) <= each.keys(), name
+                for pair in each.items():
+                    check(*pair)
+
+    type(response).model_validate(fields := response.to_dict())
+    check("", fields)
     return response

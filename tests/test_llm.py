@@ -158,9 +158,64 @@ def test_a_constrained_answer_ends_at_the_tokenizers_end_token_if_no_other_is_na
     assert (output.text, output.token_ids) == ("7", llm.tokenizer("7")["input_ids"])
 
 
+def test_a_prompt_may_be_token_ids(llm):
+    ids = llm.tokenizer(["a b", "one"])["input_ids"]
+
+    def tokens(prompts):
+        return [(output.prompt_token_ids, output.token_ids) for output in llm.generate(prompts, **SHORT)]
+
+    expected = tokens(["a b", "one"])
+    assert tokens(ids) == tokens([torch.tensor(ids[0]), "one"]) == expected
+    for one in (ids[0], tuple(ids[0]), torch.tensor(ids[0]), torch.tensor(ids[:1]).numpy(), list(torch.tensor(ids[0]))):
+        assert tokens(one) == expected[:1]
+    assert "".join(llm.stream(ids[0], **SHORT)) == llm.generate("a b", **SHORT)[0].text
+
+
+def test_an_output_has_every_position():
+    llm, options = speaking("one<|endoftext|> two three")
+    (ended,), (whole,) = llm.generate("a", **options), llm.generate("a", ignore_eos=True, top_logprobs=2, **options)
+    count, rest = len(ended.token_ids), options["gen_length"] - len(ended.token_ids) - 1
+    assert ended.all_token_ids == ended.token_ids + [494] * (rest + 1) and not ended.truncated
+    assert ended.all_order == [*range(count + 1), *[-1] * rest] and ended.all_logprobs[count] < 0
+    assert (whole.text, whole.truncated, whole.all_token_ids) == ("one two three", True, whole.token_ids)
+    assert [each[0][0] for each in whole.top_logprobs] == whole.token_ids and ended.top_logprobs == []
+
+    causal = dlmfast.LLM(DATA / "families" / "sdar-tiny", device="cpu")
+    (output,) = causal.generate([[5, 6]], gen_length=3, ignore_eos=True)
+    assert (len(output.token_ids), len(output.all_token_ids), min(output.all_order)) == (3, 6, 0)
+    with pytest.raises(ValueError, match="suffix cannot be used with a block-causal model"):
+        causal.generate("a", suffix="b")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_suffix_makes_the_answer_what_infill_puts_between(name):
+    llm = dlmfast.LLM(*loaded(name))
+    before, after = llm.tokenizer(["def f(", "): pass"])["input_ids"]
+    result = dlmfast.infill(llm.model, [*before, *[llm.tokenizer.mask_token_id] * 8, *after])
+    (output,) = llm.generate("def f(", suffix="): pass", gen_length=8, ignore_eos=True)
+    assert output.token_ids == output.all_token_ids == result.tokens[len(before) : -len(after)].tolist()
+    assert output.order == result.order[len(before) : -len(after)].tolist()
+    both = llm.generate([before, "def f("], suffix=[after, ""], gen_length=8, ignore_eos=True)
+    (plain,) = llm.generate("def f(", gen_length=8, ignore_eos=True)
+    assert [each.token_ids for each in both] == [output.token_ids, plain.token_ids]
+
+
+def test_the_lowest_priority_starts_first():
+    llm, options = dlmfast.LLM(*loaded("llada-tiny"), batch_size=1), {"gen_length": 1, "ignore_eos": True}
+    streams = [llm.stream("a", priority=priority, **options) for priority in (0, 2**40, -1, 0, 1)]
+    ended = []
+    while llm.engine.busy:
+        llm._text_engine.step()
+        ended += [i for i, stream in enumerate(streams) if stream.output and i not in ended]
+    assert ended == [2, 0, 3, 4, 1]
+
+
 def test_content_parts_and_the_developer_role(llm):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
-    given = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts, "name": "Ann"}]
+    given = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": parts, "name": "Ann", "sent": object()},
+    ]
     plain = [{"role": "system", "content": "Be brief."}, *user("one\ntwo")]
     first, second = llm.chat([given, plain], gen_length=1)
     assert first.prompt_token_ids == second.prompt_token_ids
@@ -202,6 +257,12 @@ def test_update_weights_changes_the_next_answer_or_nothing(quantize):
         (lambda llm: llm.generate(user("a")), "messages go to chat"),
         (lambda llm: llm.generate("caf\udce9"), "not valid UTF-8"),
         (lambda llm: llm.generate("a" * 1_000_001), "over the limit"),
+        (lambda llm: llm.generate([[1, 2.0]]), "list of token ids"),
+        (lambda llm: llm.generate([True]), "list of token ids"),
+        (lambda llm: llm.generate([[]]), "non-empty list"),
+        (lambda llm: llm.generate([[1], [10**6]]), "outside the vocabulary"),
+        (lambda llm: llm.generate("a", suffix="<|mdm_mask|>"), "holds the mask token"),
+        (lambda llm: llm.generate("a", tools=[]), "messages only"),
         (lambda llm: llm.generate("a", n=0), "n must be"),
         (lambda llm: llm.generate("a", n=10**9), "n must be at most"),
         (lambda llm: llm.generate("a", stop=["x", ""]), "none of them empty"),

@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 from server_support import (
     CHAT,
@@ -59,7 +60,8 @@ def test_chat(tiny, llm):
     for choice, output in zip(response.choices, outputs, strict=True):
         assert (choice.message.content, choice.finish_reason) == (output.text, output.finish_reason)
         assert [token.logprob for token in choice.logprobs.content] == pytest.approx(output.logprobs, abs=1e-4)
-        assert b"".join(bytes(token.bytes) for token in choice.logprobs.content).decode() == output.text
+        spelled = b"".join(bytes(token.bytes) for token in choice.logprobs.content)
+        assert spelled.decode(errors="replace") == output.text
     counts = len(outputs[0].prompt_token_ids), sum(len(output.token_ids) for output in outputs)
     usage = response.usage
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (*counts, sum(counts))
@@ -215,10 +217,18 @@ def test_a_port_in_use_gets_one_line(capsys):
     assert re.fullmatch(r"dlmfast: error: cannot listen on '127.0.0.1', port \d+: .*\n", capsys.readouterr().err)
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]], ids=["term", "ctrl-c twice"])
 def test_a_signal_ends_the_command_cleanly(signals):
     command = [sys.executable, "-m", "dlmfast", "serve", "--port", "0", "--device", "cpu"]
+    command += ["--shutdown-timeout", "0.5" if len(signals) == 1 else "1000"]
     env = {**os.environ, serve.KEY_VARIABLE: "key"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env) as process:
         try:
@@ -229,15 +239,24 @@ def test_a_signal_ends_the_command_cleanly(signals):
             assert answer.choices[0].message.content == SOLVED
 
             fields = ENDLESS | {"prompt": PUZZLE, "max_tokens": 300, "n": 64}
+            building = {"prompt": PUZZLE, "regex": "(1|2)*1(1|2){30}"}
             with (
                 contextlib.closing(running.send(COMPLETIONS, fields, Authorization="Bearer key")) as busy,
                 contextlib.closing(running.send(CHAT, b"{", Authorization="Bearer key", **{"Content-Length": "9"})),
+                contextlib.closing(running.send(COMPLETIONS, building, Authorization="Bearer key")),
             ):
                 running.wait_until(running=8, waiting=56)
+                wait_for(psutil.Process(process.pid).children)
+                builders = psutil.Process(process.pid).children()
                 for number in signals:
                     process.send_signal(number)
                     time.sleep(0.2)
                 assert busy.getresponse().status == 503
-                assert process.wait(30) == 0 and process.stdout.read() == ""
+                assert process.wait(30) == 0
+            log = process.stdout.read()
+            statuses = re.findall(r"^[\d :,-]+ INFO 127.0.0.1 \w+ /v1/\S+ status=(\d+) ", log, re.MULTILINE)
+            assert statuses[:2] == ["401", "200"] and "503" in statuses and len(statuses) == 5
+            wait_for(lambda: all(map(has_ended, builders)))
+            assert log.count("\n") == 5 and PUZZLE not in log and "prompt_tokens=22 completion_tokens=19" in log
         finally:
             process.kill()

@@ -28,7 +28,10 @@ def llm():
     return dlmfast.LLM(*loaded("llada-tiny"))
 
 
-@pytest.mark.parametrize(("path", "param"), [(CHAT, "stop"), (CHAT, "messages"), (COMPLETIONS, "prompt")])
+@pytest.mark.parametrize(
+    ("path", "param"),
+    [*((CHAT, name) for name in ("stop", "messages", "tools", "tool_choice")), (COMPLETIONS, "prompt")],
+)
 def test_an_error_names_its_field(tiny, path, param):
     status, response = tiny.call(path, ({"messages": HELLO} if path == CHAT else {}) | {param: 5})
     assert (status, response["error"]["param"]) == (400, param)
@@ -38,8 +41,22 @@ def test_an_error_names_its_field(tiny, path, param):
     ("path", "body", "status", "cause"),
     [
         (CHAT, {"frequency_penalty": 0.5}, 400, "frequency_penalty is not supported"),
-        (CHAT, {"tools": [{"type": "function"}]}, 400, "tools is not supported"),
-        (CHAT, {"logprobs": True, "top_logprobs": 3}, 400, "top_logprobs is not supported"),
+        (CHAT, {"tools": [{"type": "function"}]}, 400, "tools[0] must be"),
+        (CHAT, {"top_logprobs": 3}, 400, "top_logprobs needs logprobs"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, 400, "top_logprobs must be at most 20"),
+        (CHAT, {"suffix": "a"}, 400, "suffix is not supported here"),
+        (CHAT, {"cfg_scale": 1e38}, 400, "cfg_scale must be"),
+        (CHAT, {"priority": 0.5}, 400, "priority must be"),
+        (CHAT, {"stop_token_ids": [10**6]}, 400, "stop_token_ids 1000000 is outside"),
+        (CHAT, {"add_generation_prompt": False}, 400, "false with continue_final_message"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, 400, "cannot set chat_template"),
+        (CHAT, {"reasoning_tags": ["a", "b"]}, 400, "unknown field"),
+        (CHAT, {"structured_outputs": {"grammar": "root ::= a"}}, 400, "structured_outputs.grammar"),
+        (CHAT, {"metadata": [[]] * 10**6}, 400, "opening brackets, over the limit"),
+        (CHAT, {"user": "," * 2_000_000}, 400, "commas, over the limit"),
+        (COMPLETIONS, {"tools": [{}]}, 400, "tools is not supported here"),
+        (COMPLETIONS, {"suffix": "b", "regex": "a"}, 400, "suffix cannot be combined"),
+        ("/tokenize", {"messages": HELLO}, 400, "either prompt or messages"),
         (CHAT, {"polcy": "dico"}, 400, "did you mean 'policy'"),
         (CHAT, {"gen_length": 4}, 400, "is called max_tokens"),
         (CHAT, {"guided_regex": "a"}, 400, "is called regex"),
@@ -51,7 +68,7 @@ def test_an_error_names_its_field(tiny, path, param):
         (CHAT, {"\ud800": 1}, 400, "unknown field"),
         (CHAT, {"model": "bundled"}, 404, "the only model is 'tiny'"),
         (CHAT, {"messages": None}, 400, "messages"),
-        (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, 400, "unknown role"),
+        (CHAT, {"messages": [{"role": "function", "content": "a"}]}, 400, "unknown role"),
         (CHAT, {"messages": [{"role": ["user"], "content": "a"}]}, 400, "unknown role"),
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, 400, "not valid UTF-8"),
         (CHAT, {"messages": [{"role": "user", "content": "é" * 1000}]}, 400, "maximum context length is 1024"),
@@ -71,9 +88,9 @@ def test_an_error_names_its_field(tiny, path, param):
         (CHAT, {"regex": "a", "response_format": {"type": "json_object"}}, 400, "only one of"),
         (CHAT, {"response_format": {"type": "json_schema"}}, 400, "needs json_schema.schema"),
         (CHAT, {"json_schema": "schema.json"}, 400, "json_schema"),
-        (CHAT, {"choices": ["é"], "max_tokens": 1, "stream": True}, 400, "the shortest needs 2 tokens"),
+        (CHAT, {"choices": ["é"], "max_tokens": 1, "stream": True}, 400, "max_tokens=1: the shortest needs 2"),
         (COMPLETIONS, {"echo": True}, 400, "echo is not supported"),
-        (COMPLETIONS, {"logprobs": 5}, 400, "logprobs: Input should be less than or equal to 1"),
+        (COMPLETIONS, {"logprobs": 21}, 400, "logprobs: Input should be less than or equal to 20"),
         (COMPLETIONS, {"prompt": []}, 400, "prompt must be"),
         (COMPLETIONS, {"prompt": [[1], [10**6]]}, 400, "outside the vocabulary"),
         (COMPLETIONS, {"prompt": [10**30]}, 400, "prompt"),
@@ -143,10 +160,11 @@ def test_a_client_that_does_not_read_holds_up_nothing(tiny, llm, monkeypatch):
     assert len(events) < 10 and "".join(event["choices"][0]["text"] for event in events) == alone.text
 
 
-def test_a_request_whose_logits_go_bad_fails_alone(tiny):
+def test_a_request_whose_logits_go_bad_fails_alone(tiny, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SERVED_CFG_SCALE", 1e300)
     with contextlib.closing(tiny.send(COMPLETIONS, ENDLESS)):
         tiny.wait_until(running=1)
-        with pytest.raises(openai.InternalServerError, match="NaN"):
+        with pytest.raises(openai.InternalServerError, match="logits for this answer .* NaN"):
             chat(tiny, max_tokens=4, extra_body={"cfg_scale": 1e300})
         assert tiny.metric("num_requests_running") == 1
     tiny.wait_until(running=0)
@@ -164,7 +182,7 @@ def test_a_pass_that_runs_out_of_memory_fails_only_its_longest_request(tiny, llm
     monkeypatch.setattr(engine._runner, "launch", launch_unless_shared)
     long = tiny.client.completions.create(model="tiny", prompt="a", stream=True, extra_body=ENDLESS)
     assert chat(tiny, max_tokens=4).choices[0].message.content == llm.chat(HELLO, gen_length=4)[0].text
-    with pytest.raises(openai.APIError, match="out of memory"):
+    with pytest.raises(openai.APIError, match="^the server ran out of memory; try again, or with a shorter prompt"):
         list(long)
     assert tiny.call("/health")[0] == 200
 

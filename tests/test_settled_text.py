@@ -36,6 +36,30 @@ def test_tags_stay_and_control_tokens_go(name):
     assert text.to_plain_text(tokenizer, ids).replace(" ", "") == "7in3steps,no?"
 
 
+@pytest.mark.parametrize(
+    "tags", [("[THINK]", "[/THINK]"), ("◁think▷", "◁/think▷"), ("<|begin_of_thought|>", "<|end_of_thought|>")]
+)
+def test_tags_of_any_spelling_stay_and_those_that_frame_a_turn_go(tags):
+    tokenizer = copy.deepcopy(loaded("llada-tiny")[1])
+    frames = ["<|im_start|>", "<|im_end|>", "<|begin_of_text|>", "<|end_of_text|>", "<start_of_turn>", "<end_of_turn>"]
+    tokenizer.add_tokens([*tags, *frames], special_tokens=True)
+    ids = ids_of(tokenizer, f"{tags[0]}12{tags[1]}7{''.join(frames)}<|start_header_id|><|end_header_id|>")
+    assert text.to_text(tokenizer, ids) == f"{tags[0]}12{tags[1]}7"
+
+
+@given(st.data())
+def test_a_stop_string_with_a_special_token_cuts_where_it_would_in_the_spelled_text(data):
+    tokenizer, special = loaded("llada-tiny")[1], "<|eot_id|>"
+    pieces = st.sampled_from(["a", "b", "é", special])
+    words = data.draw(st.lists(pieces, max_size=12))
+    stop = "".join([*data.draw(st.lists(pieces, max_size=2)), special, *data.draw(st.lists(pieces, max_size=2))])
+    ids = [token for word in words for token in ids_of(tokenizer, word)]
+    answer, seen = follow(tokenizer, ids, [stop], data.draw(st.lists(st.integers(1, 5), min_size=1, max_size=3)))
+    kept = text.before_stop("".join(words), [stop])
+    assert answer.text == kept.replace(special, "") and all(map(answer.text.startswith, seen))
+    assert tokenizer.decode(answer.token_ids()).startswith(kept) and answer.stopped == (stop in "".join(words))
+
+
 def test_a_character_is_held_until_it_is_whole():
     tokenizer = loaded("llada-tiny")[1]
     ids = ids_of(tokenizer, "é中🙂")
@@ -56,6 +80,13 @@ def test_a_character_is_held_until_it_is_whole():
         ("a STO<|endoftext|>P", ["STOP"], "a STO", False),
         ("a中文", ["文"], "a中", True),
         ("a<|start_header_id|>b", ["<|start_header_id|>"], "a", True),
+        ("a<|start_header_id|>user b", ["<|start_header_id|>user"], "a", True),
+        ("a<|start_header_id|>use b", ["<|start_header_id|>user"], "ause b", False),
+        ("a user", ["<|start_header_id|>user"], "a user", False),
+        ("a\n<|eot_id|><|eot_id|>b", ["\n<|eot_id|><|eot_id|>"], "a", True),
+        ("a\n<|eot_id|>b", ["\n<|eot_id|><|eot_id|>"], "a\nb", False),
+        ("é.<|endoftext|>", [".<|endoftext|>"], "é", True),
+        ("xa<|eot_id|>b", ["ab", "<|eot_id|>c"], "x", True),
     ],
 )
 def test_stop_strings(words, stops, expected, stopped):

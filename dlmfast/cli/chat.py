@@ -12,7 +12,7 @@ from .. import bundled
 from ..sampling import policies
 from ..text.prompts import PromptEncoder, read_stops
 from ..utils.files import decode_lines
-from ..utils.text import printable
+from ..utils.text import printable, stand_in_template
 from ..views.pieces import Pieces
 from . import options, text_options
 
@@ -72,9 +72,9 @@ class _Conversation:
         self.messages = self.opening
         self.engine = text_options.load_engine(arguments)
         tokenizer = self.engine.tokenizer
-        if not tokenizer.chat_template:
-            raise ValueError(f"{arguments.model} has no chat template; use `dlmfast generate`, or an instruct model")
-        self.encoder, self.pieces = PromptEncoder(tokenizer), Pieces(tokenizer, self.engine.resolve(self.keywords))
+        stand_in_template(tokenizer)  # refuses a model that cannot chat, before the first message is typed
+        self.encoder = PromptEncoder(tokenizer, variables=text_options.template_variables(arguments, self.engine))
+        self.pieces = Pieces(tokenizer, self.engine.resolve(self.keywords))
         text_options.say_if_uncached(arguments, self.engine)
 
     def clear(self) -> None:

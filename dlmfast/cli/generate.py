@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import bundled
 from ..sampling import policies
-from ..text.prompts import Prompt, PromptEncoder, build_constraint, read_stops
+from ..text.prompts import Prompt, PromptEncoder, build_constraint, read_grammar, read_stops
 from ..utils.files import parse_json, read_json
 from ..utils.text import printable
 from ..views.pieces import Pieces
@@ -109,16 +109,17 @@ class _Batch:
 
     def __init__(self, arguments: argparse.Namespace, prompts: list[tuple[str, str]], keywords: dict[str, Any]) -> None:
         self.arguments, self.stops = arguments, read_stops(arguments.stop)
-        schema = _read_schema(arguments.json_schema)
+        wanted = read_grammar(arguments.regex, _read_schema(arguments.json_schema), arguments.choices)
         self.engine = text_options.load_engine(arguments)
         tokenizer = self.engine.tokenizer
 
-        encoder = PromptEncoder(tokenizer, is_bundled=options.is_bundled(arguments))
+        variables = text_options.template_variables(arguments, self.engine)
+        encoder = PromptEncoder(tokenizer, is_bundled=options.is_bundled(arguments), variables=variables)
         self.prompts = [_encode(arguments, encoder, place, prompt) for place, prompt in prompts]
         self.texts = [each.rewritten or given for each, (_, given) in zip(self.prompts, prompts, strict=True)]
         if suited := max(each.gen_length or 0 for each in self.prompts):
             keywords = {"gen_length": suited} | keywords
-        constraint = build_constraint(tokenizer, arguments.regex, schema, arguments.choices)
+        constraint = build_constraint(tokenizer, wanted)
         self.keywords = keywords | {"constraint": constraint}
         params = self.engine.resolve(self.keywords)
         self.default_policy, self.pieces = params.policy, Pieces(tokenizer, params)
@@ -145,6 +146,8 @@ class _Batch:
         print(f"backend={backend} {figures} policy={printable(name)}", file=sys.stderr)
         if cut := sum(record["finish_reason"] == "length" for record in records):
             text_options.warn_cut_off(completions[0].gen_length, cut, len(records))
+        elif shut := sum(record["truncated"] for record in records):
+            text_options.warn_cut_off(completions[0].gen_length, shut, len(records), "closed by the constraint")
 
     def _completions(self, policy: Any) -> list[Completion]:
         from ..text.completion import Completion, InfillCompletion
@@ -184,6 +187,7 @@ class _Batch:
             "text": output.text,
             "tokens": output.token_ids,
             "finish_reason": output.finish_reason,
+            "truncated": output.truncated,
             "steps": int(completion.result.steps[0]),
             "forwards": output.forwards,
             "srr": completion.result.srr,

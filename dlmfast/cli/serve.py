@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib.util
 import ipaddress
 import os
+import re
 import socket
 import sys
 import warnings
 from typing import TYPE_CHECKING
 
-from ..options import EngineConfig
+from ..options import ChatParams, EngineConfig
 from ..sampling import policies
-from ..utils.checks import integer
+from ..utils.checks import integer, real
+from ..utils.files import parse_json
 from ..utils.limits import MAX_LENGTH, MAX_QUEUE, MAX_SERVED_LENGTH
 from ..utils.text import printable
 from . import options, text_options
@@ -28,7 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1, this machine only)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
-    add("--api-key", metavar="KEY", help=f"require this key for all of /v1 (default: ${KEY_VARIABLE}, or none)")
+    add(
+        "--api-key",
+        metavar="KEY",
+        help=f"require this key, except for /health and /metrics (default: ${KEY_VARIABLE}, or none)",
+    )
     add("--served-model-name", metavar="NAME", help="the model's name in requests (default: the value of --model)")
     add(
         "--max-model-len",
@@ -43,10 +50,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"most answers running or waiting; more get status 429 (default: {MAX_QUEUE})",
     )
+    add(
+        "--reasoning-tags",
+        nargs=2,
+        metavar=("OPEN", "CLOSE"),
+        help="move what an answer opens with between these, such as '<think>' '</think>', into reasoning_content",
+    )
+    add(
+        "--shutdown-timeout",
+        type=float,
+        default=3.0,
+        metavar="SECONDS",
+        help="how long requests may go on after SIGTERM or Ctrl-C (default: 3)",
+    )
+    add(
+        "--log-level",
+        type=str.lower,
+        choices=("debug", "info", "warning", "error", "critical"),
+        default="info",
+        help="info (the default) gives a line for each request, and debug also for /health and /metrics",
+    )
+    add(
+        "--allowed-origins",
+        nargs="+",
+        default=[],
+        metavar="ORIGIN",
+        help="web pages from these, such as https://example.com or '*', may call the server (default: none)",
+    )
     options.add_model_arguments(parser)
     decoding = options.add_decoding_arguments(parser, skip=("seed",))
     decoding.description = "Where a request has a field of the same name, the flag sets its default."
     decoding.add_argument("--policy", metavar="POLICY", help=options.POLICY_HELP)
+    options.add_flags(decoding, ChatParams, skip=text_options.PER_REQUEST)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -54,6 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
         if importlib.util.find_spec(library) is None:
             raise ValueError(f"serve needs {library}, from the 'serve' extra: pip install '.[serve]' in a checkout")
     api_key = _api_key(arguments)
+    from ..server.request_log import log_to_stderr
     from ..server.sizing import describe_sizes
 
     # The port is taken before the model loads, so that a clash shows at once.
@@ -69,6 +105,9 @@ def run(arguments: argparse.Namespace) -> int:
         sizes = describe_sizes(engine.engine)
         print(f"serving {name} at {url}/v1 (Ctrl-C stops it); {sizes}", file=sys.stderr, flush=True)
         text_options.say_if_uncached(arguments, engine)
+        log_to_stderr(arguments.log_level)
+        # Otherwise each full collection walks all of torch and transformers, and stops every stream meanwhile.
+        gc.freeze()
         server.run([listener])
     return 0
 
@@ -89,6 +128,8 @@ def bind(host: str, port: int) -> socket.socket:
 def build_server(arguments: argparse.Namespace, api_key: str | None) -> Server:
     defaults, config = text_options.request_options(arguments), options.given(arguments, EngineConfig)
     defaults["policy"] = arguments.policy and policies.resolve(arguments.policy)
+    chat, origins = ChatParams(**options.given(arguments, ChatParams)), _origins(arguments.allowed_origins)
+    grace = real("--shutdown-timeout", arguments.shutdown_timeout)
     max_queue = integer("--max-queue", arguments.max_queue, least=1)
     if arguments.max_model_len is not None:
         integer("--max-model-len", arguments.max_model_len, least=2, most=MAX_LENGTH)
@@ -107,7 +148,17 @@ def build_server(arguments: argparse.Namespace, api_key: str | None) -> Server:
     engine.resolve(defaults)  # a flag that every request would fail on is refused now
     engine.engine.reserve_kv_cache()
     name = arguments.served_model_name or arguments.model
-    return Server(Service(Worker(engine, max_queue), name, defaults, length), api_key)
+    return Server(Service(Worker(engine, max_queue), name, defaults, chat, length), api_key, origins, grace)
+
+
+def _origins(given: list[str]) -> list[str]:
+    """vLLM takes them as one JSON list, and so that form works too."""
+    origins = parse_json(given[0], "--allowed-origins") if len(given) == 1 and given[0].startswith("[") else given
+    for origin in origins:
+        # A browser sends an origin in this form, so any other would never match.
+        if not isinstance(origin, str) or not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s,*]+/?", origin.lower()):
+            raise ValueError(f"--allowed-origins takes '*', or origins such as https://example.com, not {origin!r}")
+    return [origin.lower().removesuffix("/") for origin in origins]
 
 
 def _api_key(arguments: argparse.Namespace) -> str | None:

@@ -6,16 +6,20 @@ import argparse
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ..options import DecodeParams, EngineConfig
+from ..options import ChatParams, DecodeParams, EngineConfig
 from . import options
 
 if TYPE_CHECKING:
     from ..text.text_engine import TextEngine
 
+# Options of a conversation that have no flag.
+PER_REQUEST = ("parallel_tool_calls", "continue_final_message")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; may be repeated")
+    options.add_flags(parser, ChatParams, skip=PER_REQUEST)
 
 
 def check_readable(arguments: argparse.Namespace) -> None:
@@ -32,10 +36,15 @@ def check_readable(arguments: argparse.Namespace) -> None:
 
 def load_engine(arguments: argparse.Namespace) -> TextEngine:
     config = options.given(arguments, EngineConfig)
+    options.given(arguments, ChatParams)  # reports a mistake before the weights are read
 
     from ..text.text_engine import TextEngine
 
     return TextEngine(*options.load_model(arguments), **config)
+
+
+def template_variables(arguments: argparse.Namespace, engine: TextEngine) -> dict[str, Any]:
+    return engine.info.template_defaults | options.given(arguments, ChatParams).get("chat_template_kwargs", {})
 
 
 def request_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -57,6 +66,6 @@ def say_if_uncached(arguments: argparse.Namespace, engine: TextEngine) -> None:
         )
 
 
-def warn_cut_off(gen_length: int, cut: int = 1, answers: int = 1) -> None:
+def warn_cut_off(gen_length: int, cut: int = 1, answers: int = 1, how: str = "cut off") -> None:
     which = "the answer was" if answers == 1 else f"{cut} of {answers} answers were"
-    print(f"dlmfast: warning: {which} cut off at {gen_length} tokens; raise --gen-length", file=sys.stderr)
+    print(f"dlmfast: warning: {which} {how} at {gen_length} tokens; raise --gen-length", file=sys.stderr)

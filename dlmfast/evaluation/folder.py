@@ -106,6 +106,7 @@ class Folder:
             return np.zeros(self.rows, bool), totals
 
         stored = read_config(self.path)
+        plan.keep_prompts_of(stored)
         changes = plan.changes(stored)
         if stored["questions"] > len(plan.indices) and not changes and self._last_row() > plan.indices[-1]:
             changes = [f"questions is {stored['questions']} there and {len(plan.indices)} here; a run can only grow"]

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,25 @@ class Plan:
         self.chat = by_protocol if settings.chat is None else settings.chat
         self._asked = settings
         self._needed = max(map(self._bundled_length, self.indices)) if source.is_bundled else None
+
+    @functools.cached_property
+    def variables(self) -> dict[str, Any]:
+        """What the chat template is given, beside the messages."""
+        return self.source.template_defaults if self.chat else {}
+
+    def keep_prompts_of(self, stored: Mapping[str, Any]) -> None:
+        """Earlier releases gave the template no variables. A run of theirs goes on with the prompts that it had."""
+        if self.variables and stored["prompt_digest"] == self._prompt_digest({}):
+            warnings.warn(
+                f"an earlier release began this run without the chat template's {json.dumps(self.variables)}, so it "
+                "keeps those prompts; choose another folder for the ones that the model's authors use",
+                stacklevel=2,
+            )
+            self.config["prompt_digest"], self.variables = stored["prompt_digest"], {}
+
+    def _prompt_digest(self, variables: Mapping[str, Any]) -> str:
+        own, template = self.prompter.digest(), self.source.template if self.chat else None
+        return (digest([json.dumps([own, template, variables])]) if template or variables else own)[:16]
 
     def changes(self, stored: Mapping[str, Any]) -> list[str]:
         """What keeps this run from continuing one with that filled config, whose number of questions may differ."""
@@ -107,7 +127,7 @@ class Plan:
             "questions": len(self.indices),
             "data_digest": self._data_digest(len(self.indices)),
             "shots": self.prompter.count,
-            "prompt_digest": self.prompter.digest()[:16],
+            "prompt_digest": self._prompt_digest(self.variables),
             "chat": self.chat,
             **identity,
             **settings.keywords(DecodeParams, EngineConfig),

@@ -104,6 +104,8 @@ class Run:
     def _get_ready(self, folder: Folder) -> None:
         if self.workers.rank:
             claimed = (folder.path / RUN).exists() or (folder.path / SUMMARY).exists()
+            if claimed:
+                self.plan.keep_prompts_of(read_config(folder.path))
             if not claimed or self.plan.changes(read_config(folder.path)):
                 raise OSError(f"this worker does not see the first one's {folder.path}; all need one shared folder")
         _ = self.tracer

@@ -12,7 +12,7 @@ from typing import Any
 from ..options import DecodeParams, EngineConfig, options_of
 from ..sampling import policies
 from ..sampling.policies.base import Policy
-from ..text.prompts import build_constraint
+from ..text.prompts import build_constraint, read_grammar
 from ..utils.checks import integer, real
 from ..utils.files import parse_json, read_json
 from ..utils.limits import MAX_QUESTIONS, MAX_SHOTS
@@ -100,7 +100,7 @@ class Settings(EngineConfig, DecodeParams):
         if self.mask_id is None:
             keywords["mask_id"] = tokenizer.mask_token_id if models_mask_id is None else models_mask_id
         if self.constraint is None and (source := self.constraint_source()):
-            keywords["constraint"] = build_constraint(tokenizer, **source)
+            keywords["constraint"] = build_constraint(tokenizer, read_grammar(**source))
         return {name: value for name, value in keywords.items() if value is not None}
 
     def constraint_source(self) -> dict[str, Any] | None:

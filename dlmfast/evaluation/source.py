@@ -10,8 +10,9 @@ from typing import Any
 
 from .. import bundled
 from ..loading.locate import Location, locate, read_config
+from ..loading.tokenizer import load_tokenizer, read_template
 from ..models.architecture import read_decoding
-from ..models.families import Decoding
+from ..models.families import FAMILIES, Decoding
 from ..options import LoadConfig
 from ..utils.checks import one_of
 from . import digests
@@ -72,6 +73,20 @@ class Source:
             return info.family, info.decoding
         config, name = read_config(self.location, self.loading.revision, self.loading.family)
         return name, read_decoding(config, name) if name else Decoding()
+
+    @functools.cached_property
+    def template(self) -> str | None:
+        """The chat template that the user has named."""
+        return read_template(self.loading.chat_template)
+
+    @functools.cached_property
+    def template_defaults(self) -> dict[str, Any]:
+        """Those of the family's variables that the model's chat template reads."""
+        name = self.family[0]
+        if name is None or not (defaults := FAMILIES[name].template_defaults):
+            return {}
+        tokenizer = self.loaded[1] if self.loaded else load_tokenizer(self._folders.tokenizer, self.template)
+        return {key: value for key, value in defaults.items() if key in str(tokenizer.chat_template)}
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:

@@ -42,8 +42,8 @@ class Tracer:
         self.model, self.tokenizer = plan.source.get()
         self.chat = plan.chat and bool(getattr(self.tokenizer, "chat_template", None))
         if self.settings.chat and not self.chat:
-            raise ValueError("--chat is asked for, and this model's tokenizer has no chat template")
-        self.encoder = PromptEncoder(self.tokenizer, is_bundled=plan.source.is_bundled)
+            raise ValueError(f"--chat is asked for, and this model has no chat template; {text.NAME_A_TEMPLATE}")
+        self.encoder = PromptEncoder(self.tokenizer, is_bundled=plan.source.is_bundled, variables=plan.variables)
         self.engine = TimedEngine(self.model, self.tokenizer, **self.settings.keywords(EngineConfig))
         self.info = self.engine.info
         self.params = self.settings.decode_keywords(self.tokenizer, self.info.mask_id)
@@ -93,9 +93,13 @@ class Tracer:
     def _trace(self, completion: Completion, seconds: float) -> Trace:
         request, result, output = completion.request, completion.result, completion.output
         assert output is not None
-        written = self._paper_text(result.tokens[0].tolist()) if self.plan.task.as_paper else output.text
         # Stop strings cut the text afterwards, as in the published protocols, so they save no pass.
-        kept = text.before_stop(written, self.plan.prompter.stops)
+        stops = self.plan.prompter.stops
+        if self.plan.task.as_paper:
+            written = self._paper_text(result.tokens[0].tolist())
+            kept = text.before_stop(written, stops)
+        else:
+            written, kept = output.text, completion.text_before(stops)
         positions, aborted = completion.committed, request.finish_reason == "abort"
         # End tokens are padding, of which a model is nearly always sure. They count only if there is nothing else.
         confidence = _confidence(result, request.params.eos_id)

@@ -231,7 +231,8 @@ def _located(key: str, value: Any, base: Path) -> Any:
     if not isinstance(value, _File):
         return value
     is_folder = key in _FOLDERS and value not in ("", bundled.NAME) and (base / value).is_dir()
-    return str(base / Path(value).expanduser()) if is_folder or is_file(key, value) else str(value)
+    is_template = key == "chat_template" and value != "chatml"
+    return str(base / Path(value).expanduser()) if is_folder or is_template or is_file(key, value) else str(value)
 
 
 @functools.cache

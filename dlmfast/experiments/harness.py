@@ -34,7 +34,7 @@ from ..text.prompts import Prompt, PromptEncoder
 from ..text.text_engine import TextEngine
 from ..utils.checks import integer, real, unknown
 from ..utils.limits import MAX_DRAWS
-from ..utils.text import before_stop
+from ..utils.text import render_chat, stand_in_template
 
 __all__ = ["DiffusionLM"]
 
@@ -120,7 +120,7 @@ class DiffusionLM(LM):
                 self.engine.engine.reset_prefix_cache()  # scoring may come next, and needs the memory
             for completion, (context, wishes) in completions.items():
                 stops = wishes.get("until") or []
-                answers.append(answer := before_stop(completion.text, [stops] if isinstance(stops, str) else stops))
+                answers.append(answer := completion.text_before([stops] if isinstance(stops, str) else stops))
                 self.counts["cut_off"] += completion.truncated and answer == completion.text
                 self.cache_hook.add_partial("generate_until", (context, wishes), answer)
         return answers
@@ -151,11 +151,16 @@ class DiffusionLM(LM):
         return self.name.replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self.tokenizer.chat_template if chat_template else None
+        """lm-eval names its cached prompts by this text, so it holds the variables too."""
+        if not chat_template:
+            return None
+        template = stand_in_template(self.tokenizer) or self.tokenizer.chat_template
+        variables = [f"{{% set {name} = {value!r} %}}" for name, value in self.info.template_defaults.items()]
+        return "".join([*variables, template]) if variables else template
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         turns = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **turns)
+        return render_chat(self.tokenizer, chat_history, **turns, **self.info.template_defaults)
 
     def get_model_info(self) -> dict[str, Any]:
         """lm-eval merges this into its results' `config` after the run. The rates are None if nothing was generated."""

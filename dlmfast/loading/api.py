@@ -16,12 +16,12 @@ from ..models.info import unwrap
 from ..models.official import MovedWeights
 from ..models.transformer import Transformer
 from ..models.weights import Weights
-from ..options import LoadConfig
+from ..options import LoadConfig, options_of
 from ..utils.checks import is_out_of_memory, one_of, real, token_id
 from . import masked_lm, memory
 from .checkpoint import Checkpoint
 from .locate import locate, read_config, read_name
-from .tokenizer import load_tokenizer, with_special_ids
+from .tokenizer import load_tokenizer, read_template, with_special_ids
 
 DTYPES = {
     "auto": None,
@@ -52,6 +52,7 @@ def load(
     revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     family: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
 ) -> tuple[Any, Any]:
     """Returns (model, tokenizer) for a checkpoint of a known family, or a transformers masked LM. No remote code runs.
 
@@ -59,10 +60,12 @@ def load(
     `dtype="auto"` the dtype in which the weights are stored. `revision` is a branch, tag or commit on the hub.
     `quantize="int8"` quantises each matrix as it is read. `adapter` is a PEFT LoRA adapter to merge, and `tokenizer`
     another folder or name to take the tokenizer from. `family` says what a config and a name leave open.
+    `chat_template` is a Jinja file, or "chatml", that replaces the tokenizer's template.
     """
     source = read_name("the model", name_or_folder)
     target, number_type = read_device(device), read_dtype(dtype)
     LoadConfig(quantize=quantize)
+    template = read_template(options_of(LoadConfig)["chat_template"].check(chat_template))
     config, name = read_config(source, revision, family)
     if name is None:
         masked_lm.check_kind(source, config.get("model_type"))
@@ -72,7 +75,9 @@ def load(
                     f"{keyword} is not implemented for a masked LM, and {source} is {config['model_type']}"
                 )
         other = None if tokenizer is None else read_name("tokenizer", tokenizer)
-        return masked_lm.load_masked_lm(source, config, revision, target, number_type, other)
+        masked, loaded_tokenizer = masked_lm.load_masked_lm(source, config, revision, target, number_type, other)
+        loaded_tokenizer.chat_template = template or loaded_tokenizer.chat_template
+        return masked, loaded_tokenizer
 
     for key in ("max_sequence_length", "max_position_embeddings"):
         if config.get(key) is not None:
@@ -82,7 +87,7 @@ def load(
     location = locate(source, revision, adapter, tokenizer)
     if location.adapter and location.adapter.name == FAMILIES[name].draft_adapter:
         raise ValueError(f"{location.adapter.name} is a LoRA for drafting passes only, which is not implemented")
-    loaded_tokenizer = load_tokenizer(location.tokenizer)
+    loaded_tokenizer = load_tokenizer(location.tokenizer, template)
     weights = Checkpoint(config, location, len(loaded_tokenizer), target, number_type, quantize)
     config = with_special_ids(weights.config, loaded_tokenizer, FAMILIES[name], weights.arch.vocab, location)
     model = _build_if_it_fits(config, weights)

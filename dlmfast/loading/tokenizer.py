@@ -14,6 +14,7 @@ from ..models.families import Family
 from ..utils.checks import integer, token_id
 from ..utils.files import read_text
 from ..utils.limits import MAX_DOCUMENT_LENGTH
+from ..utils.text import CHATML, NAME_A_TEMPLATE
 from .locate import TOKENIZER_FILES, Location, present, read_object
 
 END_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|role_end|>")
@@ -21,7 +22,8 @@ END_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|role_end|>")
 _CHAT_MARKERS = (*END_OF_TURN, "<|start_header_id|>", "<|end_header_id|>", "<|im_start|>")
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, template: str | None = None) -> Any:
+    """`template` is the text of a chat template that replaces the folder's."""
     import transformers
 
     version_4 = transformers.__version__.startswith("4.")
@@ -54,13 +56,36 @@ def load_tokenizer(folder: Path) -> Any:
     finally:
         logger.removeFilter(_not_about_the_class)
     tokenizer.name_or_path = str(folder)
-    # transformers 4.46 does not read these two files. Later releases let a template's own file win.
-    if template := files.get("chat_template.jinja") or files.get("chat_template.json", {}).get("chat_template"):
+    if template is not None:
         tokenizer.chat_template = template
+        return tokenizer
+    # transformers 4.46 does not read these two files. Later releases let a template's own file win.
+    if own := files.get("chat_template.jinja") or files.get("chat_template.json", {}).get("chat_template"):
+        tokenizer.chat_template = own
     if not isinstance(tokenizer.chat_template, str | dict | None):
         raise _unreadable(folder, ValueError("its chat_template is not a text"))
     _settle_template(tokenizer, folder)
     return tokenizer
+
+
+def read_template(name: str | None) -> str | None:
+    """The chat template that the user names: "chatml", or a Jinja file, or a JSON file with a `chat_template`."""
+    if name is None or name == "chatml":
+        return name and CHATML
+    import jinja2
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    if name.lower().removesuffix(".gz").endswith(".json"):
+        template = read_object(Path(name).expanduser(), MAX_DOCUMENT_LENGTH).get("chat_template")
+    else:
+        template = read_text(name)
+    if not isinstance(template, str) or "messages" not in template:
+        raise ValueError(f"{name} holds no chat template: that is a Jinja text which writes out `messages`")
+    try:
+        _compile_jinja_template(template)  # plain Jinja lacks transformers' own tags
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"{name}, line {error.lineno}: not a valid Jinja template ({error.message})") from None
+    return template
 
 
 def _read_files(folder: Path) -> dict[str, Any]:
@@ -105,10 +130,18 @@ def _unreadable(folder: Path, error: Exception) -> ValueError:
 def _settle_template(tokenizer: Any, folder: Path) -> None:
     markers = [marker for marker in _CHAT_MARKERS if marker in tokenizer.get_added_vocab()]
     if not tokenizer.chat_template:
-        if markers:
+        if not (folder / "tokenizer_config.json").exists():
             warnings.warn(
-                f"{folder} has chat tokens ({markers[0]}) but no chat template, so prompts are used as bare text; "
-                "if the model is chat-tuned, add a chat_template.jinja, or name its base with tokenizer= (--tokenizer)",
+                f"{folder} has no tokenizer_config.json, and so no chat template: prompts are used as bare text; "
+                f"copy that file from the base model, or {NAME_A_TEMPLATE}",
+                stacklevel=4,
+            )
+        elif markers:
+            is_chatml = {"<|im_start|>", "<|im_end|>"} <= set(markers)
+            warnings.warn(
+                f"{folder} has chat tokens ({markers[0]}) but no chat template, so prompts are used as bare text"
+                + (", and only conversations are written in ChatML" if is_chatml else "")
+                + f"; if the model is chat-tuned, {NAME_A_TEMPLATE}{', or chatml' * is_chatml}",
                 stacklevel=4,
             )
     elif lacking := [each for each in _CHAT_MARKERS if each in str(tokenizer.chat_template) and each not in markers]:

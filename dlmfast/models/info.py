@@ -41,6 +41,10 @@ class ModelInfo:
     def shift(self) -> int:
         return self.decoding.shift
 
+    @property
+    def template_defaults(self) -> dict[str, Any]:
+        return dict(FAMILIES[self.family].template_defaults) if self.family else {}
+
     def check_length(self, length: int) -> None:
         if self.max_length is None or length <= self.max_length:
             return

@@ -6,6 +6,7 @@ import asyncio
 import hmac
 import socket
 import time
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -13,23 +14,25 @@ import prometheus_client
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..utils.limits import MAX_HEADER_BYTES
 from .errors import ApiError, json_response
 from .protocol import ChatBody, CompletionBody
+from .request_log import logged
 from .service import Service
 
-ENDPOINTS = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health and GET /metrics"
+ENDPOINTS = (
+    "POST /v1/chat/completions, POST /v1/completions, POST /tokenize, GET /v1/models, GET /health and GET /metrics"
+)
 # Load balancers and Prometheus read these without a key. Every other path needs it.
 OPEN_PATHS = ("/health", "/metrics")
-# How long the requests in progress may go on after Ctrl-C or SIGTERM.
-GRACE_SECONDS = 3.0
 # Longer than the 60 s for which load balancers keep an idle connection, so that they never reuse a closed one.
 KEEP_ALIVE_SECONDS = 75
 
 
-def build_app(service: Service, api_key: str | None) -> ASGIApp:
+def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "dlmfast"}
     card |= {"max_model_len": service.max_model_len}
@@ -41,6 +44,10 @@ def build_app(service: Service, api_key: str | None) -> ASGIApp:
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         return await service.answer(CompletionBody, request)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await service.tokenize(request)
 
     @app.get("/v1/models")
     @app.get("/v1/models/")
@@ -71,7 +78,10 @@ def build_app(service: Service, api_key: str | None) -> ASGIApp:
 
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
-    return app if api_key is None else _guarded(app, api_key)
+    wrapped: ASGIApp = app if api_key is None else _guarded(app, api_key)
+    if origins:  # outside the guard, since a browser's preflight request carries no key
+        wrapped = CORSMiddleware(wrapped, origins, allow_methods=["GET", "HEAD", "POST"], allow_headers=["*"])
+    return logged(wrapped, quiet_paths=OPEN_PATHS)
 
 
 def _guarded(app: ASGIApp, api_key: str) -> ASGIApp:
@@ -92,15 +102,16 @@ def _guarded(app: ASGIApp, api_key: str) -> ASGIApp:
 class Server(uvicorn.Server):
     """Runs the engine's thread for as long as it serves. `run([socket])` returns after a signal."""
 
-    def __init__(self, service: Service, api_key: str | None = None) -> None:
-        # The access log is off because a query string could hold a prompt.
-        quiet: dict[str, Any] = {"log_level": "warning", "access_log": False}
+    def __init__(self, service: Service, api_key: str | None, origins: Sequence[str], grace: float) -> None:
+        """`grace` is how many seconds the requests in progress may go on after Ctrl-C or SIGTERM."""
+        # uvicorn's access log is off because a query string could hold a prompt.
+        quiet: dict[str, Any] = {"log_level": "warning", "access_log": False, "log_config": None}
         # uvicorn would prefer httptools if that were installed, and then accept headers of any size.
         parser: dict[str, Any] = {"http": "h11", "h11_max_incomplete_event_size": MAX_HEADER_BYTES}
         unused: dict[str, Any] = {"lifespan": "off", "ws": "none", "proxy_headers": False}
-        app = build_app(service, api_key)
+        app = build_app(service, api_key, origins)
         super().__init__(uvicorn.Config(app, timeout_keep_alive=KEEP_ALIVE_SECONDS, **quiet, **parser, **unused))
-        self.service, self._grace = service, GRACE_SECONDS
+        self.service, self._grace = service, grace
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self.service.worker.start()

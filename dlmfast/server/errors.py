@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from fastapi import Response
 
 # A message may quote what the client sent, which can be as long as the body.
 LONGEST_MESSAGE = 600
+# A refusal that opens with one of these fields is about it, wherever it was raised.
+_OWN_SUBJECT = re.compile(r"(tools|tool_choice|suffix|stop_token_ids)\b")
 
 
 class ApiError(Exception):
@@ -28,13 +31,20 @@ class ApiError(Exception):
         return json_response(self.body(), self.status, headers)
 
 
+def refusal(error: ValueError, param: str | None = None) -> ApiError:
+    """Status 400, in the words of the HTTP API."""
+    message = str(error).replace("gen_length", "max_tokens")
+    subject = _OWN_SUBJECT.match(message)
+    return ApiError(400, message, subject[0] if subject else param)
+
+
 @contextlib.contextmanager
 def blaming(param: str) -> Iterator[None]:
     """Turns a ValueError into status 400 that names this field of the request."""
     try:
         yield
     except ValueError as error:
-        raise ApiError(400, str(error), param) from None
+        raise refusal(error, param) from None
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

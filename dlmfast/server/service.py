@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -12,21 +13,28 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ..options import DecodeParams
-from ..text.completion import Completion, CompletionOutput, sample_seed
-from ..text.prompts import Prompt, PromptEncoder, build_constraint, read_stops
+from ..automata.constraint import start_build
+from ..automata.vocabulary import read_vocabulary
+from ..options import ChatParams, DecodeParams
+from ..text.completion import Completion, sample_seed
+from ..text.prompts import Prompt, PromptEncoder, read_stops
+from ..text.reply import Reply
 from ..utils.limits import MAX_BODY_BYTES, MAX_CHARACTERS_PER_TOKEN
-from .errors import ApiError, blaming, json_response
-from .protocol import Body, read_body
-from .responses import Reply, event
+from .errors import ApiError, blaming, json_response, refusal
+from .protocol import AnswerBody, CompletionBody, TokenizeBody, read_body
+from .request_log import JOB
+from .responses import Writer, event
 from .worker import Job, Worker
 
 T = TypeVar("T")
 
-# Each build is a child process with a memory cap, so this number bounds their memory too.
-CONSTRAINT_BUILDERS = 4
-# nginx's status for a client that left before the response. It is only ever seen in the metrics.
+# nginx's status for a client that left before the response. It is only ever seen in the metrics and the log.
 CLIENT_LEFT = 499
+# A body up to this size is tokenized in less time than handing it to a thread would take.
+SMALL_BODY_BYTES = 2 << 10
+# Larger ones than this are read one at a time, with pauses of `REST` times what the last one took.
+LARGE_BODY_BYTES = 64 << 10
+REST = 3
 
 
 class EventStream(StreamingResponse):
@@ -39,17 +47,22 @@ class EventStream(StreamingResponse):
 
 
 class Service:
-    def __init__(self, worker: Worker, name: str, defaults: Mapping[str, Any], max_model_len: int) -> None:
-        """`defaults` are keywords of `Engine.add`."""
+    def __init__(
+        self, worker: Worker, name: str, defaults: Mapping[str, Any], chat: ChatParams, max_model_len: int
+    ) -> None:
+        """`defaults` are keywords of `DecodeParams`. `chat` has the template's variables and the reasoning tags."""
         self.worker, self.name, self.defaults, self.max_model_len = worker, name, dict(defaults), max_model_len
-        self._encoder = PromptEncoder(worker.engine.tokenizer, max_model_len * MAX_CHARACTERS_PER_TOKEN)
-        # Constraints have their own threads, so that a slow pattern never delays a request that has none.
-        self._builders = ThreadPoolExecutor(CONSTRAINT_BUILDERS, "constraint")
+        self._tokenizer, self._reasoning_tags = worker.engine.tokenizer, chat.reasoning_tags
+        variables = worker.engine.info.template_defaults | (chat.chat_template_kwargs or {})
+        self._encoder = PromptEncoder(self._tokenizer, max_model_len * MAX_CHARACTERS_PER_TOKEN, variables=variables)
         self._tokenizers = ThreadPoolExecutor(2, "tokenizer")
+        # Work that can take a second has its own threads, so that it never delays a request which needs none.
+        self._helpers = ThreadPoolExecutor(4, "helper")
         self._watchers: set[asyncio.Task[None]] = set()
+        self._large_body, self._rest_until = asyncio.Lock(), 0.0
 
     def close(self) -> None:
-        for pool in (self._builders, self._tokenizers):
+        for pool in (self._helpers, self._tokenizers):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def check_model(self, name: str) -> None:
@@ -57,39 +70,77 @@ class Service:
             message = f"the model {name!r} is not served here; the only model is {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def answer(self, kind: type[Body], request: Request) -> Response:
-        try:
-            response = await self._answer(kind, request)
-        except ValueError as error:
-            response = ApiError(400, str(error)).response()
-        except ApiError as error:
-            response = error.response()
+    async def answer(self, kind: type[AnswerBody], request: Request) -> Response:
+        response = await _or_error(self._answer(kind, request))
         self.worker.metrics.responses.labels(response.status_code).inc()
         return response
 
-    async def _answer(self, kind: type[Body], request: Request) -> Response:
-        body = read_body(kind, await _receive(request))
-        self.check_model(body.model)
-        constraint = body.constraint()
-        job = self.worker.admit(len(body.prompts) * body.n)
-        # The event loop holds tasks only weakly.
-        self._watchers.add(watcher := asyncio.create_task(self._end_with_connection(job, request)))
-        watcher.add_done_callback(self._watchers.discard)
+    async def tokenize(self, request: Request) -> Response:
+        return await _or_error(self._tokenize(request))
 
-        completions = await _in_thread(job, self._tokenizers, lambda: self._prepare(body))
-        if constraint:
-            await _in_thread(job, self._builders, lambda: self._constrain(completions, constraint))
+    async def _answer(self, kind: type[AnswerBody], request: Request) -> Response:
+        data = await _receive(request)
+        async with self._paced(data):
+            body = read_body(kind, data)
+            self.check_model(body.model)
+            job = self._admit(len(body.prompts) * body.n, request)
+            completions = await self._tokenizing(job, data, lambda: self._prepare(body))
+        await self._constrain(job, completions)
         self.worker.submit(job, completions)
 
-        reply = Reply(body, self.name, self.worker.engine.detokenizer)
+        writer = Writer(body, self.name, completions)
+        job.id = str(writer.header["id"])
         # A stream also waits here, so that a request which the engine refuses gets an error status.
         await job.wait()
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return EventStream(self._stream(job, reply), headers=headers)
+            return EventStream(self._stream(job, writer), headers=headers)
         while not all(completion.output for completion in completions):
             await job.wait()
-        return json_response(await self._write(body, lambda: reply.whole(_outputs(job))))
+        return Response(await self._write(body, writer.whole), media_type="application/json")
+
+    async def _tokenize(self, request: Request) -> Response:
+        def describe(body: TokenizeBody) -> dict[str, Any]:
+            with blaming("messages" if body.prompt is None else "prompt"):
+                if body.prompt is None:
+                    ids = self._encoder.chat(body.messages, body.chat_params(None)).ids
+                else:
+                    ids = self._encoder.verbatim(body.prompt, body.add_special_tokens is not False)
+            spelled = self._tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+            return {"count": len(ids), "max_model_len": self.max_model_len, "tokens": ids, "token_strs": spelled}
+
+        data = await _receive(request)
+        async with self._paced(data):
+            body = read_body(TokenizeBody, data)
+            self.check_model(body.model)
+            job = self._admit(1, request)
+            described = await self._tokenizing(job, data, lambda: describe(body))
+        self.worker.end(job)
+        return json_response(described)
+
+    @contextlib.asynccontextmanager
+    async def _paced(self, data: bytes) -> AsyncIterator[None]:
+        """Reading a body takes the interpreter from the engine's thread, so large ones get only a share of the time."""
+        if len(data) <= LARGE_BODY_BYTES:
+            yield
+            return
+        async with self._large_body:
+            await asyncio.sleep(self._rest_until - time.perf_counter())
+            started = time.perf_counter()
+            try:
+                yield
+            finally:
+                self._rest_until = started + (1 + REST) * (time.perf_counter() - started)
+
+    async def _tokenizing(self, job: Job, data: bytes, work: Callable[[], T]) -> T:
+        return work() if len(data) <= SMALL_BODY_BYTES else await _in_thread(job, self._tokenizers, work)
+
+    def _admit(self, answers: int, request: Request) -> Job:
+        job = request.scope[JOB] = self.worker.admit(answers)
+        # The event loop holds tasks only weakly.
+        self._watchers.add(watcher := asyncio.create_task(self._end_with_connection(job, request)))
+        watcher.add_done_callback(self._watchers.discard)
+        return job
 
     async def _end_with_connection(self, job: Job, request: Request) -> None:
         """uvicorn reports a disconnect also when the response is complete, so this frees every job in the end."""
@@ -97,22 +148,22 @@ class Service:
             pass
         self.worker.end(job, _client_left())
 
-    async def _stream(self, job: Job, reply: Reply) -> AsyncIterator[str]:
-        sent = dict.fromkeys(range(job.answers), 0)  # characters, for each answer that has not ended
-        events, has_text = "".join(map(reply.opening, sent)), False
+    async def _stream(self, job: Job, writer: Writer) -> AsyncIterator[str]:
+        sent = dict.fromkeys(range(job.answers), Reply())  # of each answer that has not ended
+        events = "".join(map(writer.opening, sent))
         try:
             while True:
-                for index, start in list(sent.items()):
-                    output, text = job.completions[index].output, job.completions[index].text[start:]
-                    if text and not has_text:
-                        has_text = True
-                        self.worker.metrics.first_text.observe(time.perf_counter() - job.arrived)
+                for index, before in list(sent.items()):
+                    output, reply = job.completions[index].output, job.completions[index].reply
+                    if job.first_text is None and any(reply):
+                        job.first_text = time.perf_counter() - job.arrived
+                        self.worker.metrics.first_text.observe(job.first_text)
                     if output is not None:
                         del sent[index]
-                        events += await self._write(reply.body, reply.piece, index, text, output)
-                    elif text:
-                        sent[index] += len(text)
-                        events += reply.piece(index, text, None)
+                        events += await self._write(writer.body, writer.piece, index, before, reply, output)
+                    elif reply != before:
+                        sent[index] = reply
+                        events += writer.piece(index, before, reply, None)
                 if not sent:
                     break
                 if events:
@@ -122,49 +173,61 @@ class Service:
         except ApiError as error:
             yield event(error.body())
         else:
-            yield events + reply.closing(_outputs(job))
+            yield events + writer.closing()
 
-    async def _write(self, body: Body, write: Callable[..., T], *arguments: Any) -> T:
+    async def _write(self, body: AnswerBody, write: Callable[..., T], *arguments: Any) -> T:
         """Log-probabilities name every token, which is too much work for the event loop."""
         if body.wants_logprobs:
-            return await asyncio.get_running_loop().run_in_executor(self._tokenizers, write, *arguments)
+            return await asyncio.get_running_loop().run_in_executor(self._helpers, write, *arguments)
         return write(*arguments)
 
-    def _prepare(self, body: Body) -> list[Completion]:
-        options, completions = self.defaults | body.options, []
+    def _prepare(self, body: AnswerBody) -> list[Completion]:
+        asked, params, completions = body.grammar(), body.text_params, []
         with blaming("stop"):
             stops = read_stops(body.stop)
         for i, given in enumerate(body.prompts):
-            with blaming("messages" if body.is_chat else "prompt"):
-                prompt = self._encode(body, given)
+            prompt = self._encode(body, given).constrained(asked)
+            # The server's window would hide a suffix from the model.
+            options = self.defaults | ({"suffix_window": None} if prompt.suffix else {}) | body.options
             gen_length = self._gen_length(prompt, body.options.get("gen_length"))
             for j in range(body.n):
                 own = {"gen_length": gen_length, "seed": sample_seed(options.get("seed"), i, j)}
-                completions.append(Completion(prompt, options | own, stops, body.stream))
+                completions.append(Completion(prompt, options | own, stops, body.stream, params=params))
         return completions
 
-    def _constrain(self, completions: list[Completion], source: dict[str, Any]) -> None:
-        constraint = build_constraint(self.worker.engine.tokenizer, **source)
+    async def _constrain(self, job: Job, completions: list[Completion]) -> None:
+        """All answers of a request have one form. A build ends when the last job that awaits it does."""
+        if not completions[0].prompt.reply.is_constrained:
+            return
+
+        def make_grammar() -> Any:
+            read_vocabulary(self._tokenizer)  # it is kept, and the first reading is too slow for the event loop
+            return completions[0].prompt.reply.grammar()
+
+        def bind() -> None:
+            # Fitting a constraint to a length is slow too, and cached. After this, the engine's thread finds it ready.
+            for completion in {each.gen_length: each for each in completions}.values():
+                if job.error is None:
+                    self.worker.engine.resolve(completion.options)
+
+        wanted = await _in_thread(job, self._tokenizers, make_grammar)
+        constraint = await _until_done(job, asyncio.wrap_future(start_build(self._tokenizer, wanted)))
         for completion in completions:
             completion.options["constraint"] = constraint
-        # Fitting a constraint to a length is slow too, and cached. After this, the engine's thread finds it ready.
-        for completion in {each.gen_length: each for each in completions}.values():
-            self.worker.engine.resolve(completion.options)
+        await _in_thread(job, self._helpers, bind)
 
-    def _encode(self, body: Body, prompt: Any) -> Prompt:
-        if body.is_chat:
-            return self._encoder.chat(prompt)
-        if isinstance(prompt, str):
-            return self._encoder.plain(prompt)
-        if not isinstance(prompt, list) or not prompt or not all(type(token) is int for token in prompt):
-            raise ValueError("prompt must be a string, a list of token ids, or a list of either")
-        return Prompt(prompt)
+    def _encode(self, body: AnswerBody, prompt: Any) -> Prompt:
+        if isinstance(body, CompletionBody):
+            with blaming("prompt"):
+                return self._encoder.plain(prompt, body.suffix)
+        with blaming("messages"):
+            return self._encoder.chat(prompt, body.chat_params(self._reasoning_tags))
 
     def _gen_length(self, prompt: Prompt, asked: int | None) -> int:
         """A length that the request asks for must fit. The default shrinks to the room that is left."""
-        room = self.max_model_len - len(prompt.ids)
+        room = self.max_model_len - prompt.length
         if room < (asked or 1):
-            sizes = f"the prompt has {len(prompt.ids)} tokens" + (f" and max_tokens is {asked}" if asked else "")
+            sizes = f"the prompt has {prompt.length} tokens" + (f" and max_tokens is {asked}" if asked else "")
             message = f"this model's maximum context length is {self.max_model_len} tokens, but {sizes}"
             raise ApiError(400, message, "max_tokens" if room > 0 else None, "context_length_exceeded")
         return asked or min(room, self.defaults.get("gen_length") or prompt.gen_length or DecodeParams.gen_length)
@@ -187,19 +250,27 @@ async def _receive(request: Request) -> bytes:
     return bytes(data)
 
 
+async def _or_error(response: Awaitable[Response]) -> Response:
+    try:
+        return await response
+    except ValueError as error:
+        return refusal(error).response()
+    except ApiError as error:
+        return error.response()
+
+
 async def _in_thread(job: Job, pool: ThreadPoolExecutor, function: Callable[[], T]) -> T:
-    """If the job ends first, this raises at once, and a call that has not begun never runs."""
-    future = asyncio.get_running_loop().run_in_executor(pool, function)
+    return await _until_done(job, asyncio.get_running_loop().run_in_executor(pool, function))
+
+
+async def _until_done(job: Job, future: asyncio.Future[T]) -> T:
+    """If the job ends first, this raises at once and cancels the future, so a call that has not begun never runs."""
     future.add_done_callback(lambda _: job.changed.set())
     try:
         await job.wait()
         return future.result()
     finally:
         future.cancel()
-
-
-def _outputs(job: Job) -> list[CompletionOutput]:
-    return [completion.output for completion in job.completions if completion.output is not None]
 
 
 def _client_left() -> ApiError:

@@ -14,12 +14,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
+from ..engine.sequence import BadLogits
 from ..text.completion import Completion
 from ..text.text_engine import TextEngine
-from .errors import ApiError
+from ..utils.checks import is_out_of_memory
+from .errors import ApiError, refusal
 from .metrics import Metrics
 
-logger = logging.getLogger("uvicorn.error")
+logger = logging.getLogger("dlmfast.server")
 
 
 class Job:
@@ -28,6 +30,8 @@ class Job:
     def __init__(self, answers: int) -> None:
         self.answers = answers
         self.arrived = time.perf_counter()
+        self.id: str | None = None  # the response's
+        self.first_text: float | None = None  # for a stream, in seconds from its arrival
         self.completions: list[Completion] = []
         self.error: ApiError | None = None
         self.changed = asyncio.Event()
@@ -99,9 +103,9 @@ class Worker:
         for completion in job.completions:
             del self._owners[completion]
             self._count(completion)
-        if error is None:
+        if job.completions and error is None:
             self.metrics.latency.observe(time.perf_counter() - job.arrived)
-        else:
+        elif job.completions:
             self._inbox.put(functools.partial(self.engine.abort, job.completions))
 
     def _count(self, completion: Completion) -> None:
@@ -141,8 +145,8 @@ class Worker:
         try:
             self.engine.add(job.completions)
         except Exception as error:
-            refusal = ApiError(400, str(error)) if isinstance(error, ValueError) else failure(error)
-            self._loop.call_soon_threadsafe(self.end, job, refusal)
+            answer = refusal(error) if isinstance(error, ValueError) else failure(error)
+            self._loop.call_soon_threadsafe(self.end, job, answer)
         else:
             if job.completions[0].stream:
                 self._loop.call_soon_threadsafe(job.changed.set)
@@ -155,9 +159,16 @@ class Worker:
 
 
 def failure(error: BaseException) -> ApiError:
-    """Logs a fault of the model or the server. No error of the engine quotes the prompt."""
+    """Logs a fault of the model or the server. No error of the engine quotes a prompt.
+
+    A failed pass's error describes the whole batch, so the client does not get its words.
+    """
     logger.error("A request failed: %s: %s", type(error).__name__, error)
-    return ApiError(500, f"{type(error).__name__}: {error}")
+    if isinstance(error, BadLogits):
+        return ApiError(500, str(error))
+    if is_out_of_memory(error):
+        return ApiError(500, "the server ran out of memory; try again, or with a shorter prompt or fewer max_tokens")
+    return ApiError(500, f"the server failed with {type(error).__name__}; its log has the cause")
 
 
 def _unavailable() -> ApiError:

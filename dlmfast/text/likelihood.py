@@ -21,6 +21,7 @@ from ..utils.limits import MAX_DRAWS, MAX_LENGTH
 from ..utils.text import Detokenizer
 from .completion import Completion
 from .prompts import Prompt, PromptEncoder
+from .reply import Reply
 from .text_engine import TextEngine
 
 # The options of a request that bear on a likelihood.
@@ -51,7 +52,8 @@ class _Pass(Completion):
         at = self.masked - self.first
         self.logprobs = result.logprobs[0].numpy()[at]
         self.best, self.confidence = result.tokens[0].numpy()[at], result.confidence[0].numpy()[at]
-        self._publish(result, "", [], "stop")
+        self.result = result
+        self._publish(Reply(), [], "stop")
 
 
 class Scorer:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..automata.constraint import Constraint
 from ..loading.api import load
 from ..models.info import unwrap
-from ..options import DecodeParams, EngineConfig, LoadConfig, UnknownOption, split
+from ..options import ChatParams, DecodeParams, EngineConfig, LoadConfig, TextParams, UnknownOption, options_of, split
 from ..sampling.sampler import new_generator
 from ..utils.checks import integer, one_of
 from ..utils.limits import MAX_SAMPLES
 from . import likelihood
 from .completion import Completion, CompletionOutput, sample_seed
-from .prompts import Prompt, PromptEncoder, build_constraint, read_stops
+from .prompts import Prompt, PromptEncoder, build_constraint, is_batch, is_ids, read_grammar, read_stops
 from .text_engine import TextEngine, raise_error
 
 
@@ -24,10 +25,21 @@ class LLM:
     """A model with its tokenizer and an `Engine`. docs/text.md describes it.
 
     `LLM(name, **options)` takes the keywords of `load` and `Engine`. `LLM(model, tokenizer, **options)` takes a model
-    that is already loaded, and the keywords of `Engine`.
+    that is already loaded, and the keywords of `Engine`. `chat_template_kwargs` and `reasoning_tags` are defaults
+    for every conversation.
     """
 
-    def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        chat_template_kwargs: Any = None,
+        reasoning_tags: tuple[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        chat = ChatParams(chat_template_kwargs=chat_template_kwargs, reasoning_tags=reasoning_tags)
+        self._reasoning_tags = chat.reasoning_tags
         loading, self._config = split(options, LoadConfig, EngineConfig)
         EngineConfig(**self._config)  # reports a mistake before the weights are read
         if isinstance(model, str | os.PathLike):
@@ -39,24 +51,32 @@ class LLM:
         self.model, self.tokenizer = model, tokenizer
         self._text_engine = TextEngine(model, tokenizer, **self._config)
         self.engine = self._text_engine.engine
-        self._encoder = PromptEncoder(tokenizer)
+        variables = self.engine.info.template_defaults | (chat.chat_template_kwargs or {})
+        self._encoder = PromptEncoder(tokenizer, variables=variables)
         self._engines_in_use = weakref.WeakSet([self._text_engine])
 
     def generate(
         self,
-        prompts: str | Sequence[str],
+        prompts: Any,
         n: int = 1,
         stop: str | Sequence[str] | None = None,
         regex: str | None = None,
         json_schema: Any = None,
         choices: Sequence[str] | None = None,
         *,
+        suffix: Any = None,
         use_tqdm: bool = True,
         **options: Any,
     ) -> list[CompletionOutput]:
-        """Continues each prompt, without a chat template. Returns `n` outputs for each prompt, in order."""
-        several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
-        encoded = [self._encoder.plain(prompt) for prompt in (prompts if several else [prompts])]
+        """Continues each prompt, which is text or token ids. Returns `n` outputs for each prompt, in order.
+
+        No chat template is applied. With a `suffix`, the answer fills the positions between the prompt and that.
+        """
+        prompts = list(prompts) if is_batch(prompts) else [prompts]
+        suffixes = (
+            _for_each_prompt("suffix", list(suffix), len(prompts)) if is_batch(suffix) else [suffix] * len(prompts)
+        )
+        encoded = list(map(self._encoder.plain, prompts, suffixes))
         engine, completions = self._prepare(encoded, n, stop, regex, json_schema, choices, options)
         return engine.run(completions, progress=use_tqdm)
 
@@ -72,15 +92,19 @@ class LLM:
         use_tqdm: bool = True,
         **options: Any,
     ) -> list[CompletionOutput]:
-        """Answers one conversation, or each in a list of them. Returns `n` outputs for each, in order."""
+        """Answers one conversation, or each in a list of them. Returns `n` outputs for each, in order.
+
+        The options include `tools`, `tool_choice`, `chat_template_kwargs` and the others of `ChatParams`.
+        """
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        encoded = [self._encoder.chat(conversation) for conversation in (messages if several else [messages])]
+        params = self._take_chat_params(options)
+        encoded = [self._encoder.chat(conversation, params) for conversation in (messages if several else [messages])]
         engine, completions = self._prepare(encoded, n, stop, regex, json_schema, choices, options)
         return engine.run(completions, progress=use_tqdm)
 
     def stream(
         self,
-        prompt: str | Sequence[Any],
+        prompt: Any,
         n: int = 1,
         stop: str | Sequence[str] | None = None,
         regex: str | None = None,
@@ -88,10 +112,13 @@ class LLM:
         choices: Sequence[str] | None = None,
         **options: Any,
     ) -> Stream:
-        """Yields one answer's text as it becomes final. A string is read as by `generate`, messages as by `chat`."""
+        """Yields one answer's text as it becomes final. Text or ids go as to `generate`, messages as to `chat`."""
         if n != 1:
             raise ValueError(f"a stream has one answer, so n must be 1, not {n!r}")
-        encoded = self._encoder.plain(prompt) if isinstance(prompt, str) else self._encoder.chat(prompt)
+        if isinstance(prompt, str) or is_ids(prompt):
+            encoded = self._encoder.plain(prompt, options.pop("suffix", None))
+        else:
+            encoded = self._encoder.chat(prompt, self._take_chat_params(options))
         engine, (completion,) = self._prepare([encoded], n, stop, regex, json_schema, choices, options)
         completion.stream = True
         return Stream(engine, completion)
@@ -128,6 +155,11 @@ class LLM:
                     raise ValueError("an answer is still being decoded; finish or close it before update_weights")
             model.update_weights(named_tensors)
 
+    def _take_chat_params(self, options: dict[str, Any]) -> ChatParams:
+        given = {name: options.pop(name) for name in options_of(ChatParams) if name in options}
+        given.setdefault("reasoning_tags", self._reasoning_tags)
+        return ChatParams(**given)
+
     def _prepare(
         self,
         prompts: list[Prompt],
@@ -142,21 +174,37 @@ class LLM:
         for name in ("max_tokens", "max_new_tokens"):  # vLLM's name, and transformers'
             if name in keywords:
                 raise UnknownOption(f"{name} is called gen_length here")
-        options, config = split(keywords, DecodeParams, EngineConfig)
+        for name in keywords.keys() & {"suffix", *options_of(ChatParams)}:
+            raise UnknownOption(f"{name} applies to {'a plain prompt' if name == 'suffix' else 'messages'} only")
+        options, config, for_text = split(keywords, DecodeParams, EngineConfig, TextParams)
+        params = TextParams(**for_text)
         seeds = _seeds(options.pop("seed", None), len(prompts), n)
         given = options.pop("constraint", None)
         checked = DecodeParams(**options)
         options = {name: getattr(checked, name) for name in options}
-        built = build_constraint(self.tokenizer, regex, json_schema, choices)
-        if built is not None and given is not None:
+        asked = read_grammar(regex, json_schema, choices)
+        if asked is not None and given is not None:
             raise ValueError("give either constraint, or one of regex, json_schema and choices")
-        constraints = _for_each_prompt("constraint", given if built is None else built, len(prompts))
+        constrained = self._constrain(prompts, _for_each_prompt("constraint", given, len(prompts)), asked)
         completions = [
-            Completion(prompt, options | {"seed": seed, "constraint": constraint}, stops)
-            for prompt, constraint, prompt_seeds in zip(prompts, constraints, seeds, strict=True)
+            Completion(prompt, options | {"seed": seed, "constraint": constraint}, stops, params=params)
+            for (prompt, constraint), prompt_seeds in zip(constrained, seeds, strict=True)
             for seed in prompt_seeds
         ]
         return self._engine_for(config), completions
+
+    def _constrain(self, prompts: list[Prompt], given: Sequence[Any], asked: Any) -> Iterator[tuple[Prompt, Any]]:
+        """Each prompt with the constraint of its whole answer, in which reasoning and tool calls have their places."""
+        last, built = None, None
+        for prompt, constraint in zip(prompts, given, strict=True):
+            if constraint is not None and not isinstance(constraint, Constraint):
+                raise ValueError(f"constraint must be a dlmfast.Constraint, not {constraint!r}")
+            prompt = prompt.constrained(asked if constraint is None else constraint.source)
+            wanted = prompt.reply.grammar()
+            if constraint is None or wanted is not prompt.reply.text:
+                constraint = built if wanted == last else build_constraint(self.tokenizer, wanted)
+                last, built = wanted, constraint
+            yield prompt, constraint
 
     def _engine_for(self, config: dict[str, Any]) -> TextEngine:
         """A call that changes an option of the engine, such as `cache`, gets an engine of its own."""

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import bisect
+from collections import deque
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from ..utils.text import Detokenizer, before_end
 
 # What a tokenizer writes for bytes that are not, or not yet, a whole character.
 REPLACEMENT = "\ufffd"
+
+
+class _Control(NamedTuple):
+    """A control token in the answer, which a longer stop string names."""
+
+    offset: int  # in the text, where it has no width
+    position: int  # among the ids
+    spelling: str
 
 
 class SettledText:
@@ -18,15 +28,26 @@ class SettledText:
     out to be a stop string. The final text does not depend on how many tokens each update brings.
     """
 
-    def __init__(self, detokenizer: Detokenizer, end_ids: Collection[int], stops: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        end_ids: Collection[int],
+        stops: Sequence[str] = (),
+        stop_ids: Collection[int] = (),
+    ) -> None:
         self.text = ""
-        self.stopped = False  # at a stop string
-        self.ended = False  # at a stop string or an end token
+        self.stopped = False  # at a stop string, or one of `stop_ids`
+        self.ended = False  # there, or at an end token
         self._detokenizer, self._stops = detokenizer, tuple(stops)
-        # A control token has no text, so a stop string that names one is matched by its id.
-        self._stop_ids = {detokenizer.control_tokens[stop] for stop in stops if stop in detokenizer.control_tokens}
-        self._stop_ids -= set(end_ids)
+        self._longest = max(map(len, stops), default=0)
+        # A control token has no text. A stop string that is one is matched by its id.
+        controls = detokenizer.control_tokens
+        self._stop_ids = {*stop_ids, *(controls[stop] for stop in stops if stop in controls)} - set(end_ids)
         self._end_ids = {*end_ids, *self._stop_ids}
+        # One that holds more is matched against the text with those tokens spelled out.
+        longer = "\0".join(stop for stop in stops if stop not in controls)
+        self._named = {i: token for token, i in controls.items() if token in longer} if longer else {}
+        self._controls: deque[_Control] = deque()  # those that may yet be part of a match
         self._ids: list[int] = []
         self._decoded = ""  # the text of all the tokens that are not pending
         self._pending: list[int] = []  # the latest tokens, while they end inside a character
@@ -34,15 +55,21 @@ class SettledText:
 
     def update(self, settled: Sequence[int], last: bool = False) -> None:
         """`settled` is all of the answer's final ids so far. `last` says that no more will follow."""
-        new = [int(token) for token in settled[len(self._ids) :]]
+        self.extend(settled[len(self._ids) :], last)
+
+    def extend(self, new: Sequence[int], last: bool = False) -> None:
         if self.ended or not (new or last):
             return
-        kept = before_end(new, self._end_ids)
+        kept, read = before_end(new, self._end_ids), 0
+        for i, token in enumerate(new[: len(kept) + 1] if self._named else ()):
+            if token in self._named:
+                offset, read = len(self._decode(kept[read:i], last=False)), i
+                self._controls.append(_Control(offset, len(self._ids) + i, self._named[token]))
         self._ids += kept
         if len(kept) < len(new):
             self.ended, self.stopped = True, new[len(kept)] in self._stop_ids
         last = last or self.ended
-        decoded = self._decode(kept, last)
+        decoded = self._decode(kept[read:], last)
         self.text = decoded[: self._final_length(decoded, last)]
 
     def token_ids(self) -> list[int]:
@@ -73,12 +100,29 @@ class SettledText:
 
     def _final_length(self, decoded: str, last: bool) -> int:
         """The first place at which a stop string begins, or may yet begin."""
-        longest = max(map(len, self._stops), default=0)
-        for start in range(len(self.text), len(decoded)) if self._stops else ():
-            rest = decoded[start : start + longest]
-            if rest.startswith(self._stops):
+        start, controls = len(self.text), self._controls
+        while self._stops and (start < len(decoded) or controls):
+            at_control = bool(controls) and controls[0].offset <= start
+            readings = [self._spelled_out(decoded, start)] if controls else []
+            readings += [] if at_control else [decoded[start : start + self._longest]]
+            if any(rest.startswith(self._stops) for rest in readings):
                 self.stopped = self.ended = True
+                if at_control:
+                    del self._ids[controls[0].position :]
                 return start
-            if not last and len(rest) < longest and any(stop.startswith(rest) for stop in self._stops):
+            if not last and any(stop.startswith(rest) for rest in readings for stop in self._stops):
                 return start
+            if at_control:
+                controls.popleft()
+            else:
+                start += 1
         return len(decoded)
+
+    def _spelled_out(self, decoded: str, start: int) -> str:
+        """The text from `start` with the control tokens in it, as far as a stop string could reach."""
+        spelled = ""
+        for control in self._controls:
+            spelled, start = spelled + decoded[start : control.offset] + control.spelling, control.offset
+            if len(spelled) >= self._longest:
+                return spelled
+        return spelled + decoded[start : start + self._longest]

@@ -160,7 +160,7 @@ class TextEngine:
         suspects = [self._live[request] for request in self.engine.stepped if request in self._live]
         suspects = suspects or list(self._live.values())
         if is_out_of_memory(error):
-            return [max(suspects, key=lambda completion: len(completion.prompt.ids) + completion.gen_length)]
+            return [max(suspects, key=lambda completion: completion.prompt.length + completion.gen_length)]
         return suspects
 
     def _fail(self, completions: list[Completion], error: Exception) -> list[Completion]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import os
 import re
@@ -154,10 +155,11 @@ def check_nesting(value: Any, where: str) -> Any:
     """Returns `value`, a parsed document, unless its lists and dicts are nested too deeply."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
-        if not containers:
+        # The largest level is usually the last, and this test of it runs no Python for each item.
+        if {dict, list}.isdisjoint(map(type, level)):
             return value
-        level = [item for container in containers for item in container]
+        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+        level = list(itertools.chain.from_iterable(containers))
     raise too_deep(where)
 
 

@@ -52,6 +52,8 @@ MAX_TENSORS = 1 << 18
 MAX_SAMPLES = 65_536
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1_000
+# Tools of one conversation.
+MAX_TOOLS = 512
 # One request to the server: its headers; its body; its answers, which are `n` times its prompts; its `block_length`;
 # the length of any other option that is a string or a list.
 MAX_HEADER_BYTES = 64 << 10
@@ -59,6 +61,11 @@ MAX_BODY_BYTES = 4 << 20
 MAX_SERVED_ANSWERS = 128
 MAX_SERVED_BLOCK_LENGTH = 1_024
 MAX_SERVED_LIST = 10_000
+# Opening brackets, and commas, in a request's body. They bound the time for which parsing it stops the server.
+MAX_BODY_BRACKETS = 1 << 17
+MAX_BODY_COMMAS = 1 << 20
+# A served `cfg_scale`. Up to here, guidance cannot make the logits overflow.
+MAX_SERVED_CFG_SCALE = 1_000_000
 # A served prompt with more characters than this for each token of --max-model-len is refused without tokenizing it.
 MAX_CHARACTERS_PER_TOKEN = 32
 # The defaults of the server's --max-model-len and --max-queue.

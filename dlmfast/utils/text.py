@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
+import copy
+import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 MASK = "[MASK]"
 
+# With the system message that DiffuCoder's model card gives it.
+CHATML = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+NAME_A_TEMPLATE = "name a template's file with chat_template= (--chat-template)"
 
-def encode(tokenizer: Any, text: str, system: str | None = None, chat: bool = True) -> list[int]:
+# The two tags of a pair differ by a slash, or by these words.
+_OPENING_WORDS = {"end": ("start", "begin"), "close": ("open",), "END": ("START", "BEGIN"), "CLOSE": ("OPEN",)}
+# Such pairs frame a text or a turn, and are no part of it.
+_FRAME = re.compile(r"(?:^|[^a-z]|of)(?:im|text|turn|header|role|sentence|message)(?![a-z])", re.IGNORECASE)
+
+
+def encode(
+    tokenizer: Any, text: str, system: str | None = None, chat: bool = True, variables: Mapping[str, Any] | None = None
+) -> list[int]:
     """A prompt's ids: as a user's message where `chat` is set and the model has a template, else as plain text."""
     if chat and getattr(tokenizer, "chat_template", None):
         messages = [{"role": "system", "content": system}] if system else []
-        return encode_chat(tokenizer, [*messages, {"role": "user", "content": text}])
+        rendered = render_chat(tokenizer, [*messages, {"role": "user", "content": text}], **variables or {})
+        return encode_bare(tokenizer, rendered)
     text = f"{system}\n\n{text}" if system else text
     _check_unicode(text)
     ids = tokenizer(text, verbose=False)["input_ids"]
@@ -21,17 +39,39 @@ def encode(tokenizer: Any, text: str, system: str | None = None, chat: bool = Tr
     return ids[:-1] if ids and ids[-1] == tokenizer.sep_token_id else ids
 
 
-def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
-    """The ids of a conversation, followed by those that open the assistant's turn."""
-    if not getattr(tokenizer, "chat_template", None):
-        raise ValueError("this model has no chat template, so it cannot read messages; give it a plain prompt")
+def encode_bare(tokenizer: Any, text: str) -> list[int]:
+    """The ids of a text, without those that the tokenizer would put round it."""
+    _check_unicode(text)
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def render_chat(tokenizer: Any, messages: list[dict[str, Any]], **keywords: Any) -> str:
+    """A conversation, up to the opening of the assistant's turn. `keywords` go to `apply_chat_template`."""
+    keywords = {"add_generation_prompt": not keywords.get("continue_final_message"), **keywords}
+    template = stand_in_template(tokenizer)
     for message in messages:
         _check_unicode(message["content"])
     try:
-        rendered = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **keywords)
     except Exception as error:  # a template is a program from the checkpoint, and may raise anything
         raise ValueError(f"the model's chat template refused these messages: {error}") from None
-    return tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def stand_in_template(tokenizer: Any) -> str | None:
+    """None for a tokenizer with a chat template, and ChatML for one that has only its tokens. Else ValueError."""
+    if getattr(tokenizer, "chat_template", None):
+        return None
+    folder = str(getattr(tokenizer, "name_or_path", ""))
+    if os.path.isdir(folder) and not os.path.exists(os.path.join(folder, "tokenizer_config.json")):
+        raise ValueError(
+            "this model has no chat template, since its folder lacks tokenizer_config.json; "
+            f"restore that file, or {NAME_A_TEMPLATE}"
+        )
+    if not {"<|im_start|>", "<|im_end|>"} <= tokenizer.get_added_vocab().keys():
+        raise ValueError(
+            f"this model has no chat template, so it cannot read messages; give it a plain prompt, or {NAME_A_TEMPLATE}"
+        )
+    return CHATML
 
 
 def encode_infill(tokenizer: Any, text: str) -> list[int]:
@@ -58,7 +98,8 @@ def before_stop(text: str, stops: Iterable[str]) -> str:
 class Detokenizer:
     """Turns an answer's ids into exactly the text that they spell, without control tokens.
 
-    Special tokens that form a pair of tags, such as <answer> and </answer>, are part of the answer and stay.
+    Special tokens that form a pair of tags, such as <answer> and </answer> or [THINK] and [/THINK], are part of the
+    answer and stay.
     """
 
     def __init__(self, tokenizer: Any) -> None:
@@ -66,10 +107,19 @@ class Detokenizer:
         special = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         special |= {token: tokenizer.convert_tokens_to_ids(token) for token in tokenizer.all_special_tokens}
         roles = [token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)]
-        closing = [token for token in special if token.startswith("</") and token not in roles]
-        tags = {tag for token in closing for tag in (token, token.replace("/", "", 1))}
-        self.control_tokens = {token: i for token, i in special.items() if token not in tags}
-        self._control_ids = frozenset(self.control_tokens.values())
+        tags = {tag for token in special if token not in roles for tag in _pair_closed_by(token, special)}
+        self._hide({token: i for token, i in special.items() if token not in tags})
+
+    def showing(self, tags: Collection[str], ids: Collection[int]) -> Detokenizer:
+        """One for an answer in which these tags and tokens are text, even if they are control tokens elsewhere."""
+        if not tags and not ids:
+            return self
+        controls, shown = self.control_tokens.items(), copy.copy(self)
+        shown._hide({token: i for token, i in controls if i not in ids and not any(token in tag for tag in tags)})
+        return shown
+
+    def _hide(self, control_tokens: dict[str, int]) -> None:
+        self.control_tokens, self._control_ids = control_tokens, frozenset(control_tokens.values())
 
     def __call__(self, ids: Sequence[int]) -> str:
         return self.decode(self.visible(ids))
@@ -82,6 +132,16 @@ class Detokenizer:
         # Tidying spaces would rewrite text that a stream has already sent, or that a constraint has fixed.
         exact = {"clean_up_tokenization_spaces": False, "spaces_between_special_tokens": False}
         return self.tokenizer.decode(visible_ids, **exact)
+
+
+def _pair_closed_by(token: str, special: Collection[str]) -> list[str]:
+    """The token and the one that opens its pair, or nothing if it is no closing tag."""
+    if token.startswith("</"):
+        return [token, token.replace("/", "", 1)]
+    openings = [token.replace("/", "", 1)]
+    if not _FRAME.search(token):
+        openings += [token.replace(word, other, 1) for word, others in _OPENING_WORDS.items() for other in others]
+    return next(([token, opening] for opening in openings if opening != token and opening in special), [])
 
 
 def to_text(tokenizer: Any, ids: Sequence[int]) -> str:
