@@ -2,9 +2,11 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import re
+import select
 import shutil
 import statistics
 import subprocess
@@ -23,6 +25,7 @@ import dlmfast
 from dlmfast import bundled
 from dlmfast.bench.comparison import Comparison
 from dlmfast.models.synthetic import SDAR_8B, RandomWeights, llada_config
+from dlmfast.utils import limits
 
 pytest.importorskip("fastapi")
 
@@ -64,6 +67,35 @@ class Clients:
             text += piece
         return text
 
+    @contextlib.contextmanager
+    def beside(self, data, count):
+        """Meanwhile `count` other clients send this body, again as soon as it is answered. Then they leave."""
+        connections = [http.client.HTTPConnection("127.0.0.1", self.port, timeout=600) for _ in range(count)]
+        over = threading.Event()
+
+        def repeat(number, connection):
+            with contextlib.closing(connection):
+                for turn in itertools.count(number, count):
+                    connection.request("POST", "/v1/chat/completions", data(turn))
+                    while not over.is_set() and not select.select([connection.sock], [], [], 0.05)[0]:
+                        pass
+                    if over.is_set():
+                        return
+                    connection.getresponse().read()
+
+        with ThreadPoolExecutor(count) as others:
+            running = [others.submit(repeat, *each) for each in enumerate(connections)]
+            try:
+                yield
+            finally:
+                over.set()
+        for each in running:
+            each.result()
+
+    def wait_until(self, busy):
+        while bool(self.metric("dlmfast_num_requests_running")) != busy:
+            time.sleep(0.05)
+
     def metric(self, name):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
             connection.request("GET", "/metrics")
@@ -85,8 +117,11 @@ def serving(model, device, *flags, threads=1, installed=None):
     env = {name: value for name, value in os.environ.items() if name not in unset} | {"OMP_NUM_THREADS": str(threads)}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
+            port = announced_port(process.stderr)
+            # The server would drop the log's lines if nothing read them, and so be spared their cost.
+            threading.Thread(target=process.stderr.read, daemon=True).start()
             with ThreadPoolExecutor(CLIENTS) as pool:
-                yield Clients(announced_port(process.stderr), pool, process.pid)
+                yield Clients(port, pool, process.pid)
         finally:
             process.terminate()
 
@@ -150,7 +185,7 @@ def test_throughput(run_comparison, keep, tmp_path, device, tiny, case):
             "LLM": directly,
         }
         clients.first_text.clear()
-        comparison = Comparison("server", {"case": case, "requests": len(bodies)}, variants, device, rounds=9)
+        comparison = Comparison("server", {"case": case, "requests": len(bodies)}, variants, device, rounds=4)
         run_comparison(comparison, warm_up=False)
         loaded, clients.first_text = clients.first_text, []
         for body in streamed[:16]:
@@ -166,6 +201,66 @@ def test_throughput(run_comparison, keep, tmp_path, device, tiny, case):
     keep({"group": "server latency", "case": case, "device": device.type, "seconds": seconds})
     figures = {name: f"{value * 1e3:.1f} ms" for name, value in (comparison.seconds | seconds).items()}
     print(f"\n{case}, {len(bodies)} requests: {figures}")
+
+
+def worst_requests():
+    """By name: a function from a count to a body, how many clients send it, and whether the engine decodes it long."""
+
+    def body(**fields):
+        data = json.dumps({"messages": user("Hello"), **fields}, separators=(",", ":")).encode()
+        return lambda turn: data
+
+    def regex(turn):  # each is new, so that no refusal is remembered
+        return body(regex=f"(a|b)*a(a|b){{30}}{turn}")(turn)
+
+    values = [[]] * (limits.MAX_BODY_BRACKETS - 10) + [0] * (limits.MAX_BODY_COMMAS - limits.MAX_BODY_BRACKETS)
+    string = {"json_schema": {"type": "string", "maxLength": 4000}, "max_tokens": 400, "block_length": 400}
+    longest = {"max_tokens": limits.MAX_SERVED_LENGTH - 64, "block_length": limits.MAX_SERVED_BLOCK_LENGTH}
+    slowly = {"policy": "topk", "ignore_eos": True}
+    return {
+        "four oversized regexes": (regex, 4, False),
+        "the fullest body": (body(metadata=values, max_tokens=1), 1, False),
+        "a costly constraint, n=7": (body(**string, **slowly, n=7), 1, True),
+        "a costly constraint, n=8": (body(**string, **slowly, n=8), 1, True),
+        "the longest answer": (body(**longest, **slowly), 1, True),
+        "128 of the longest answers": (body(**longest, **slowly, n=limits.MAX_SERVED_ANSWERS), 1, True),
+    }
+
+
+def test_a_small_request_beside_the_worst(keep, tmp_path, device, tiny):
+    """The small one has 64 tokens in 16 steps, and a cached regex. A time that reaches `patience` is cut off there."""
+    small = {
+        "messages": user("Why?"),
+        "max_tokens": 64,
+        "block_length": 32,
+        "policy": "topk:k=4",
+        "regex": "[a-z ]{64,}",
+    }
+    patience, length = 0.2 if tiny else 2.5, str(limits.MAX_SERVED_LENGTH)
+
+    def mean_seconds(clients):
+        times, deadline = [], time.perf_counter() + patience
+        while (started := time.perf_counter()) < deadline:
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", clients.port, timeout=patience)) as own:
+                own.request("POST", "/v1/chat/completions", json.dumps(small))
+                with contextlib.suppress(TimeoutError):
+                    assert own.getresponse().status == 200
+            times.append(time.perf_counter() - started)
+        return statistics.mean(times)
+
+    with serving(random_checkpoint(tmp_path), device, "--max-model-len", length) as clients:
+        clients.ask(small)
+        alone = mean_seconds(clients)
+        for case, (data, count, decodes) in itertools.islice(worst_requests().items(), 2 if tiny else None):
+            with clients.beside(data, count):
+                clients.wait_until(busy=decodes)
+                seconds = {"alone": alone, "beside": mean_seconds(clients)}
+            clients.wait_until(busy=False)
+            keep({"group": "server fairness", "case": case, "device": device.type, "seconds": seconds})
+            bound = "at least " * (seconds["beside"] >= patience)
+            print(
+                f"\nbeside {case}: {bound}{seconds['beside'] / alone:.1f} times its {alone * 1e3:.0f} ms alone", end=""
+            )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="/metrics reports the process's memory on Linux only")

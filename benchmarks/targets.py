@@ -217,6 +217,24 @@ TARGETS = [
         )
         for way, variant in (("server", "server"), ("streaming server", "server, streaming"))
     ),
+    *(
+        Target(
+            f"A small request's time beside {case}, over its time alone",
+            cpu("server fairness", case),
+            ratio("beside", "alone"),
+            "<=",
+            3,
+            limit="A running answer keeps its place in the batch, and a step that has begun is not interrupted.",
+        )
+        for case in (
+            "four oversized regexes",
+            "the fullest body",
+            "a costly constraint, n=7",
+            "a costly constraint, n=8",
+            "the longest answer",
+            "128 of the longest answers",
+        )
+    ),
     Target(
         "Server memory after 10,000 requests, over that after 1,000",
         cpu("server", "memory"),
