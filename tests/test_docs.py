@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{name}.md" for name in ("python", "policies", "models", "migration", "command-line"))]
 PAGES += [
     "docs/caches.md",
+    "docs/chat.md",
     "docs/constraints.md",
     "docs/going-fast.md",
     "docs/rollouts.md",
