@@ -1,12 +1,11 @@
-"""`logit_bias`, `top_logprobs`, `top_p=0`, and the turns that costly constraints take."""
+"""`logit_bias`, `top_logprobs` and `top_p=0`."""
 
 import pytest
 import torch
 from engine_support import assert_same, finish, model_of
-from support import BACKENDS, Scripted, device_of, loaded, noise, tiny
+from support import BACKENDS, Scripted, device_of, noise, tiny
 
 import dlmfast
-from dlmfast.engine import constraint_budget
 from dlmfast.options import DecodeParams
 
 PLAIN = {"gen_length": 4, "mask_id": 7, "policy": "topk"}
@@ -65,22 +64,3 @@ def test_the_likeliest_token_is_the_greedy_one_also_with_drafts(name, cache):
     assert list(tokens) == result.tokens[0].tolist() and logprobs == pytest.approx(
         result.logprobs[0].tolist(), abs=1e-5
     )
-
-
-def test_costly_constraints_take_turns_and_rest_beside_a_cheap_request(monkeypatch):
-    for name, value in {"CHEAP": 0, "PER_PASS": 1, "REST": 1e9}.items():
-        monkeypatch.setattr(constraint_budget, name, value)
-    model, tokenizer = loaded("llada-tiny")
-    options = {"gen_length": 6, "policy": "topk", "stop_at_eos": False}
-    digits = options | {"constraint": dlmfast.Constraint(tokenizer, regex="[0-9]+")}
-    engine = dlmfast.Engine(model)
-    costly, seen = [engine.add([n], **digits) for n in range(3)], []
-    for number in range(11):
-        if number == 4:
-            engine.add([9], **options)
-        engine.step()
-        seen.append([request.id for request in engine.stepped])
-    assert seen == [[0], [1], [2], [0], *[[3]] * 6, [1]]
-    results = finish(engine)
-    for n, request in enumerate(costly):
-        assert_same(results[request], dlmfast.decode(model, [n], **digits))

@@ -18,6 +18,7 @@ class Request:
 
     def __init__(self, sequence: Sequence, params: DecodeParams, shown: slice, backend: str) -> None:
         self.id = sequence.index  # 0, 1, ... in the order of arrival
+        self.owner: object = None  # shared by the requests of one caller, where the engine serves several
         self.params = params  # with the model's defaults filled in
         self.finish_reason: str | None = None  # "stop" (the answer holds an end token), "length", "abort" or "error"
         self._sequence, self._shown, self._backend = sequence, shown, backend

@@ -11,7 +11,7 @@ from ..models.forward_batch import Segment
 from ..options import EngineConfig
 from . import cache_modes
 from .batch import Row, Scored
-from .constraint_budget import ConstraintBudget
+from .fairness import Fairness
 from .kv_pool import KVPool, SlotTable
 from .lookahead import Lookahead
 from .request import Request
@@ -55,7 +55,7 @@ class Scheduler:
         self._queue: list[tuple[float, int, Request]] = []
         self._blocked: Request | None = None  # the first in the queue, if it cannot fit until another has finished
         self._passes = 0
-        self._constraints = ConstraintBudget()
+        self._fairness = Fairness(config.batch_size)
         self._weights_version = 0
 
     def add(self, request: Request, priority: float) -> None:
@@ -69,7 +69,7 @@ class Scheduler:
                 self._queue = sorted(entry for entry in self._queue if entry[-1] in self.waiting)
         elif request in self.running:
             del self.running[request]
-            self._constraints.costs.pop(request, None)
+            self._fairness.remove(request)
             self._release(request._sequence)
         else:
             raise ValueError(f"request {request.id} belongs to another engine")
@@ -80,7 +80,7 @@ class Scheduler:
         self._passes += 1
         budget = self.config.max_batch_tokens or math.inf
         decoding, prompts = list[Request](), list[Request]()
-        resting = self._constraints.sitting_out(self.running)
+        resting = self._fairness.sitting_out(self.running)
         for request in self.running:
             sequence = request._sequence
             if not sequence.done and request not in resting:
@@ -115,7 +115,7 @@ class Scheduler:
             first += len(rows)
         if self.lookahead is not None:
             self.lookahead.end_pass()
-        self._constraints.end_pass()
+        self._fairness.end_pass(plan.size)
         return [(each, errors.get(each)) for each in self.running if each._sequence.done or each in errors]
 
     def cancel(self, plan: Plan) -> None:
@@ -130,16 +130,18 @@ class Scheduler:
             self.add(request, -math.inf)
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.config.batch_size:
+        while self.waiting:
             request = self._queue[0][-1]
             if request in self.waiting:
+                if not self._fairness.has_place(request, self.running):
+                    return
                 # Later ones wait too, or a stream of small requests could keep a large one out for ever.
                 if request is self._blocked or not self._acquire(request._sequence):
                     self._blocked = request
                     return
                 self.waiting.remove(request)
                 self.running[request] = 0
-                self._constraints.admit(request)
+                self._fairness.admit(request)
                 request._start()
             heapq.heappop(self._queue)
 

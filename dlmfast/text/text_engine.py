@@ -48,10 +48,11 @@ class TextEngine:
         """
         with self.exclusive():
             try:
+                owner = object()
                 for turn, completion in enumerate(completions, self._turn):
                     completion.turn = turn
                     completion.start(self.engine, self.detokenizer)
-                    self._live[completion.request] = completion
+                    completion.request.owner, self._live[completion.request] = owner, completion
             except BaseException:
                 self._abandoned.extend(completions)
                 raise

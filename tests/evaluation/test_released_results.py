@@ -189,7 +189,7 @@ def test_text_that_is_not_unicode_is_no_damage():
     ("file", "field", "value", "message"),
     [
         ("run.json", "config.questions", ..., "run.json is damaged: config.questions is missing"),
-        ("run.json", "config.top_p", 7, "run.json is damaged: top_p must be a number in (0, 1], not 7"),
+        ("run.json", "config.top_p", 7, "run.json is damaged: top_p must be a number in [0, 1], not 7"),
         ("summary.json", "tps", float("nan"), "summary.json is damaged: tps is nan"),
         ("summary.json", "policy", "topk:k", "summary.json is damaged: policy is 'topk:k'"),
         ("summary.json", "hardware.devices", ["a\n\udcff", 1], "summary.json is damaged: hardware.devices.1 is 1"),
