@@ -156,3 +156,23 @@ def test_the_cached_functions_leave_an_official_object_as_it_was():
         assert torch.equal(function(model, prompt, 8, 16, 8)[0], function(tiny("llada-tiny"), prompt, 8, 16, 8)[0])
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not model.training and all(p.requires_grad for p in model.parameters())
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_a_resized_llada_object_whose_embedding_size_is_stale(wrap):
+    model = OfficialLlada(honours_mask=True)
+    for module in (model.model.transformer.wte, model.model.transformer.ff_out):
+        module.weight = torch.nn.Parameter(torch.cat([module.weight, -module.weight[:7]]))
+    model.config.vocab_size = 510  # all that resize_token_embeddings changes in the config
+    held = (
+        peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["q_proj"])).eval() if wrap else model
+    )
+
+    def answer(model, last=509, **options):
+        return dlmfast.decode(model, [[1, last]], 6, 6, "topk:k=6", stop_at_eos=False, **options).tokens.tolist()
+
+    expected = answer(lambda ids: model(ids).logits, mask_id=model.config.mask_token_id)
+    assert answer(held) == answer(held, cache="dual") == expected
+    with pytest.raises(ValueError, match="outside the vocabulary of 510"):
+        answer(held, 510)
+    assert model.config.embedding_size == 503 and answer(dlmfast.convert(model)) == expected

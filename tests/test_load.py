@@ -110,7 +110,7 @@ def test_a_config_saved_by_transformers_5_or_a_windows_editor(copy_of):
         ("llada-tiny", {"mask_token_id": ...}, "mask_token_id"),
         ("dream-tiny", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling"),
         ("dream-tiny", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ("dream-tiny", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("dream-tiny", {"quantization_config": {"bits": 4}}, "already quantised.*quantization_config.*--quantize int8"),
         ("dream-tiny", {"model_type": "qwen2"}, "model_type 'qwen2'"),
     ],
 )

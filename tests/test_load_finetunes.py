@@ -7,10 +7,9 @@ import shutil
 import warnings
 
 import huggingface_hub
-import peft
 import pytest
 import torch
-import transformers
+from peft_support import ADAPTERS, adapt, dream_as_qwen2, full_attention
 from safetensors.torch import load_file, save_file
 from support import CHECKPOINTS, noise, tiny
 
@@ -54,25 +53,13 @@ def logits(folder, ids=IDS, **options):
 
 
 def train(base, folder, vocab=None, safe=True, **settings):
-    """Saves an adapter with random values, and returns PEFT's logits. Qwen2 without its causal mask is Dream."""
-    if unknown := set(settings) - set(peft.LoraConfig.__dataclass_fields__):
-        pytest.skip(f"peft {peft.__version__} has no {unknown}")
-    config = json.loads((base / "config.json").read_text())
-    sizes = {key: value for key, value in config.items() if key.startswith(("num_", "rope_t", "rms", "tie"))}
-    sizes |= {key: config[key] for key in ("hidden_size", "intermediate_size", "vocab_size")}
-    torch.manual_seed(0)
-    model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**sizes, attn_implementation="eager"))
-    model.load_state_dict(load_file(base / "model.safetensors"), strict=not sizes["tie_word_embeddings"])
-    if vocab:
-        model.resize_token_embeddings(vocab, mean_resizing=False)
+    """Saves an adapter with random values, and returns PEFT's logits."""
+    wrapped = adapt(dream_as_qwen2(base, vocab), **settings)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        wrapped = peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": ["q_proj", "down_proj"], **settings}))
-        for parameter in (each for each in wrapped.parameters() if each.requires_grad):
-            parameter.data += 0.05 * torch.randn_like(parameter)
         wrapped.save_pretrained(folder, safe_serialization=safe, save_embedding_layers=True if vocab else "auto")
     edit_json(folder / "adapter_config.json", base_model_name_or_path=str(base))
-    return wrapped.eval()(IDS, attention_mask=torch.zeros(1, 1, 6, 6)).logits.detach()
+    return full_attention(wrapped, IDS)
 
 
 def assert_adapted(actual, expected):
@@ -80,29 +67,7 @@ def assert_adapted(actual, expected):
     assert (expected[..., :505] - tiny("dream-tiny")(IDS).logits[..., :505]).abs().max() > 0.05
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"r": 4, "lora_alpha": 16, "safe": False},
-        {"target_modules": "all-linear", "use_rslora": True},
-        {"rank_pattern": {"down_proj": 2}, "alpha_pattern": {"layers.1.self_attn.q_proj": 32}},
-        {"use_dora": True, "layers_to_transform": [0]},
-        {"target_modules": r".*\.[kv]_proj", "bias": "all", "modules_to_save": ["norm", "lm_head"]},
-        {"target_modules": ["q_proj"], "lora_bias": True, "lora_alpha": 20},
-        {"target_modules": ["embed_tokens", "lm_head"]},
-        {"vocab": 520},
-        {"vocab": 506, "modules_to_save": ["embed_tokens", "lm_head"]},
-        {"vocab": 520, "trainable_token_indices": [7, 515]},
-        {"tied": True, "target_modules": ["embed_tokens"]},
-        {"tied": True, "target_modules": ["lm_head"]},
-        {"tied": True, "modules_to_save": ["embed_tokens"]},
-        {"tied": True, "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
-        {"tied": True, "target_modules": ["embed_tokens"], "ensure_weight_tying": True},
-        {"tied": True, "trainable_token_indices": {"embed_tokens": [7, 9]}},
-        {"tied": True, "vocab": 520},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("settings", [*ADAPTERS, {"safe": False}], ids=str)
 @pytest.mark.filterwarnings("error:the adapter")
 def test_an_adapter_gives_pefts_logits(base, tmp_path, settings):
     settings = dict(settings)

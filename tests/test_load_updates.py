@@ -1,9 +1,11 @@
 """`update_weights`: afterwards the model is the one that loading those weights would give."""
 
+import copy
 import shutil
 
 import pytest
 import torch
+from plain import OfficialDream
 from safetensors.torch import load_file, save_file
 from support import CHECKPOINTS, DATA, device_of, interpreted, noise
 
@@ -84,3 +86,35 @@ def test_a_tied_trainers_state_dict_and_a_model_loaded_in_inference_mode():
         model = dlmfast.load(TIED, "cpu")[0]
     model.update_weights(dict.fromkeys(["lm_head.weight", "model.embed_tokens.weight"], noise(509, 48)))
     assert torch.equal(model.embedding.weight, noise(509, 48))
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize(("value", "cause"), [(torch.nan, "NaN"), (-torch.inf, "infinity"), (1e6, "too large")])
+def test_values_that_are_not_finite_change_nothing(quantize, value, cause):
+    model, weight = dlmfast.load(TIED, "cpu", "fp16", quantize)[0], noise(32, 48)
+    before = copy.deepcopy(model.state_dict())
+    weight[17, 5] = value
+    with pytest.raises(ValueError, match=f"{KEY} would hold.* {cause}"):
+        model.update_weights({"model.embed_tokens.weight": noise(509, 48), KEY: weight})
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.weights_version == 0
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_stacked_experts_and_the_empty_matrices_of_an_unused_one(tmp_path, quantize):
+    (tensors, folder), model = trained(MIXTURE, tmp_path), dlmfast.load(MIXTURE, "cpu", quantize=quantize)[0]
+    for first in [name for name in tensors if ".experts.0." in name]:
+        experts = [tensors.pop(first.replace("experts.0", f"experts.{i}")) for i in range(model.arch.mixture.experts)]
+        tensors[first.replace("experts.0", "experts").removesuffix(".weight")] = torch.stack(experts)
+    model.update_weights(tensors | {"model.layers.0.mlp.shared_experts.up_proj.weight": torch.empty(0, 48)})
+    assert torch.equal(model(IDS).logits, dlmfast.load(folder, "cpu", quantize=quantize)[0](IDS).logits)
+
+
+def test_a_trainers_model_inside_torchs_wrappers():
+    trainer, model = OfficialDream(), dlmfast.load(DREAM, "cpu")[0]
+    trainer.lm_head.weight.data *= -1
+    wrapped = torch.nn.DataParallel(torch.compile(trainer, backend="eager"))
+    for source in (wrapped, wrapped.state_dict(), wrapped.named_parameters()):
+        model.update_weights({"lm_head.weight": torch.zeros_like(trainer.lm_head.weight)})
+        model.update_weights(source)
+        torch.testing.assert_close(model(IDS).logits, trainer(IDS).logits, atol=1e-3, rtol=0)

@@ -92,6 +92,7 @@ def load(
     config = with_special_ids(weights.config, loaded_tokenizer, FAMILIES[name], weights.arch.vocab, location)
     model = _build_if_it_fits(config, weights)
     model.adapter = str(location.adapter) if location.adapter else None
+    model.origin = weights.origin
     return model, loaded_tokenizer
 
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..models.architecture import read_architecture
+from ..models.adapter import Adapter
+from ..models.architecture import Architecture, read_architecture
 from ..models.families import FAMILIES
+from ..models.layouts import adapter_names, is_unused, split_peft, unstack_experts
+from ..models.origin import Origin
 from ..models.weights import Weights
-from .adapter import Adapter
-from .locate import ADAPTER_CONFIG, WEIGHT_FILES, Location
+from .locate import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES, Location, read_object
 from .tensor_files import StoredTensor, list_tensors
 
 # What trainers save in order to resume, which is no part of the model.
@@ -38,40 +39,26 @@ class Checkpoint(Weights):
     ) -> None:
         self.config, self.device, self.quantize = dict(config), device, quantize
         self.arch = read_architecture(config)
-        self.adapter = Adapter(location.adapter) if location.adapter else None
-        self.stored = list_tensors(location.folder, WEIGHT_FILES)
-        read = {tensor.path for tensor in self.stored.values()} | (self.adapter.files if self.adapter else set())
-        self._unstack_experts()
-        embedding_name, head_name = (f"{self.arch.name(role)}.weight" for role in ("embedding", "head"))
-        if self.arch.tied_head and head_name in self.stored:
-            # Of two tied tensors, safetensors' save_model and accelerate keep one, which may be the head.
-            self.stored.setdefault(embedding_name, self.stored[head_name])
-        if embedding := self.stored.get(embedding_name):
+        self.adapter, read = _read_adapter(location.adapter) if location.adapter else (None, set())
+        self.stored: dict[str, Any] = _list_base(location.folder, self.arch)
+        paths = {tensor.path for tensor in self.stored.values()}
+        self.origin = Origin(_BaseFiles(location.folder.absolute(), self.arch, _stamps(paths)).tensors)
+        if embedding := self.stored.get(f"{self.arch.name('embedding')}.weight"):
             self._settle_head(embedding)
             self.stored |= self.adapter.whole if self.adapter else {}
             self._settle_vocabulary(tokenizer_size)
         self.arch = read_architecture(self.config)
         self.shapes = self.arch.shapes()
         self._check(location.folder)
-        _warn_of_unread_weights(location, read)
+        _warn_of_unread_weights(location, read | paths)
+        if self.adapter:
+            self.origin.adapted |= self.adapter.merges_into() | (self.adapter.whole.keys() & self.shapes.keys())
         assert embedding is not None
         self.dtype = dtype or embedding.dtype
 
     def tensor(self, name: str) -> torch.Tensor:
         tensor = self.stored[name].read()
         return self.adapter.merged(name, tensor) if self.adapter else tensor
-
-    def _unstack_experts(self) -> None:
-        """dFactory, which fine-tunes LLaDA2.0, saves each projection of a layer's experts as one tensor."""
-        if (mixture := self.arch.mixture) is None:
-            return
-        for layer, role in itertools.product(range(self.arch.layers), ("expert_gate", "expert_up", "expert_down")):
-            name = self.arch.name(role, layer).replace(".experts.0.", ".experts.")
-            if name in self.stored and self.stored[name].shape[:1] == (mixture.experts,):
-                stack = self.stored.pop(name)
-                for expert in range(mixture.experts):
-                    entry = dataclasses.replace(stack, shape=stack.shape[1:], index=expert)
-                    self.stored[f"{self.arch.name(role, layer, expert)}.weight"] = entry
 
     def _settle_head(self, embedding: StoredTensor) -> None:
         """Trainers often leave a config saying "tied" when the head no longer is the embedding."""
@@ -86,8 +73,10 @@ class Checkpoint(Weights):
                 f"the stored {modules[1]} is not used, since the config ties it to the embedding", stacklevel=4
             )
             head = None
+        self.origin.tied_head = head is None
         if head is None and self.adapter and any(map(self.adapter.touches, modules)):
-            head = self.adapter.tied_head(*modules, embedding)
+            head = self.adapter.tie_head(*modules) or embedding
+            self.origin.adapted.add(f"{modules[1]}.weight")
         if head is not None:
             self.stored[f"{modules[1]}.weight"] = head
             self.config[FAMILIES[self.arch.family].keys["tied_head"][0]] = False
@@ -102,8 +91,7 @@ class Checkpoint(Weights):
 
     def _check(self, folder: Path) -> None:
         for name, tensor in self.stored.items():
-            # LLaDA2.0's class saves empty matrices for a shared expert that its config turns off.
-            if tensor.shape != self.shapes.get(name) and (name in self.shapes or 0 not in tensor.shape):
+            if tensor.shape != self.shapes.get(name) and not is_unused(name, tensor, self.shapes):
                 expected = f"shape {list(self.shapes[name])}" if name in self.shapes else "no such tensor"
                 advice = "; merge a PEFT model before saving it whole" if name.startswith("base_model.") else ""
                 raise ValueError(
@@ -114,6 +102,46 @@ class Checkpoint(Weights):
             raise ValueError(f"the checkpoint in {folder} lacks {len(missing)} tensors, the first being {missing[0]}")
         if self.adapter:
             self.adapter.check(self.shapes, self.arch.name("embedding"))
+
+
+@dataclass(frozen=True)
+class _BaseFiles:
+    """Holds no file open, so that a model that keeps it can be copied, and costs no memory."""
+
+    folder: Path
+    arch: Architecture
+    stamps: dict[Path, tuple[int, int]]
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        if not all(path.is_file() for path in self.stamps) or _stamps(set(self.stamps)) != self.stamps:
+            raise ValueError(f"the files in {self.folder} have changed since the model was loaded")
+        tensors = _list_base(self.folder, self.arch)
+        if any(tensor.path not in self.stamps for tensor in tensors.values()):
+            raise ValueError(f"other weights have been saved to {self.folder} since the model was loaded")
+        return tensors
+
+
+def _stamps(paths: set[Path]) -> dict[Path, tuple[int, int]]:
+    return {path.absolute(): (path.stat().st_size, path.stat().st_mtime_ns) for path in paths}
+
+
+def _list_base(folder: Path, arch: Architecture) -> dict[str, StoredTensor]:
+    stored = list_tensors(folder, WEIGHT_FILES)
+    unstack_experts(arch, stored)
+    embedding, head = (f"{arch.name(role)}.weight" for role in ("embedding", "head"))
+    if arch.tied_head and head in stored:
+        # Of two tied tensors, safetensors' save_model and accelerate keep one, which may be the head.
+        stored.setdefault(embedding, stored[head])
+    return stored
+
+
+def _read_adapter(folder: Path) -> tuple[Adapter, set[Path]]:
+    """The adapter, and the files of its tensors."""
+    config, stored = read_object(folder / ADAPTER_CONFIG), list_tensors(folder, ADAPTER_FILES)
+    if len(names := adapter_names(stored)) > 1:
+        raise ValueError(f"{folder} holds the adapters {', '.join(names)} in one file, and only one can be merged")
+    adapter = Adapter(f"the adapter in {folder}", config, split_peft(stored, next(iter(names), None)))
+    return adapter, {tensor.path for tensor in stored.values()}
 
 
 def _warn_of_unread_weights(location: Location, read: set[Path]) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import pickle
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..models.weights import is_derived, official_name
+from ..models.layouts import is_derived, official_name
 from ..utils.limits import MAX_TENSORS
 from .locate import present, shards_of
 
@@ -54,6 +54,9 @@ class StoredTensor:
 
     def read(self) -> torch.Tensor:
         return self.reader.read(self.path, self.key, self.index)
+
+    def entry(self, index: int) -> StoredTensor:
+        return replace(self, shape=self.shape[1:], index=index)
 
     def equals(self, other: StoredTensor) -> bool:
         return self.shape == other.shape and torch.equal(self.read(), other.read())

@@ -11,7 +11,7 @@ from ..utils.limits import MAX_LAYERS, MAX_TENSORS
 from .families import FAMILIES, Decoding, Family, family_of, refuse_unsupported
 from .yarn import YARN_KEYS, Yarn
 
-_NEVER_IMPLEMENTED = {"clip_qkv": None, "quantization_config": None}
+_NEVER_IMPLEMENTED = {"clip_qkv": None}
 _MLP = ("gate", "up", "down")
 
 
@@ -222,6 +222,11 @@ def _rotary_dim(settings: _Settings, head_dim: int) -> int:
 
 
 def _refuse_unimplemented(config: Mapping[str, Any], family: Family) -> None:
+    if config.get("quantization_config") is not None:
+        raise ValueError(
+            "the weights are already quantised (the config has a quantization_config), and such formats cannot be "
+            'read; load the checkpoint that they were made from, with quantize="int8" (--quantize int8) to save memory'
+        )
     # A mixture of experts may share a dense family's model_type, so that only its extra fields give it away.
     experts = [f"{key}={value!r}" for key, value in config.items() if value and _is_moe(key, value)]
     if experts and "experts" not in family.keys:

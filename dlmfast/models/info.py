@@ -70,7 +70,7 @@ def describe(model: Any, default_device: torch.device, default_model_type: str |
     model_type = field("model_type") or default_model_type
     settings = {**getattr(config, "__dict__", {}), "model_type": model_type}
     family = family_of(settings) if families_of(model_type) else None
-    vocab = field(*FAMILIES[family].keys["vocab"]) if family else field("vocab_size")
+    vocab = embedding_rows(inner, family) or field(*FAMILIES[family].keys["vocab"]) if family else field("vocab_size")
     eos = field("eos_token_id")
     learned = None if config is None or family else _learned_positions(inner)
     return ModelInfo(
@@ -99,6 +99,15 @@ def unwrap(model: Any) -> Any:
             model = model._orig_mod
         else:
             return model
+
+
+def embedding_rows(model: Any, family: str) -> int | None:
+    """An official object's vocabulary. `resize_token_embeddings` leaves LLaDA's `embedding_size` as it was."""
+    root = model.get_base_model() if hasattr(model, "get_base_model") else model
+    modules = dict(root.named_modules()) if isinstance(root, nn.Module) else {}
+    # Inside any of PEFT's wrappers, the embedding itself has the first parameter.
+    weight = next(modules.get(FAMILIES[family].names["embedding"], nn.Module()).parameters(), None)
+    return len(weight) if weight is not None and weight.ndim == 2 else None
 
 
 def _device(model: Any, default: torch.device) -> torch.device:

@@ -11,6 +11,7 @@ from torch import nn
 from ..ops.interface import Backend
 from .architecture import read_architecture
 from .families import FAMILIES
+from .info import embedding_rows
 from .weights import Weights
 
 
@@ -38,6 +39,9 @@ class _ObjectWeights(Weights):
             raise ValueError(f"a {type(model).__name__} is not a model of a known family")
         self.config: dict[str, Any] = config.to_dict() if hasattr(config, "to_dict") else dict(vars(config))
         self.arch = read_architecture(self.config)
+        if (rows := embedding_rows(root, self.arch.family)) not in (None, self.arch.vocab):
+            self.config |= dict.fromkeys(FAMILIES[self.arch.family].keys["vocab"], rows)
+            self.arch = read_architecture(self.config)
         self.shapes = self.arch.shapes()
         self.root = root
         self.modules: dict[str, Any] = dict(root.named_modules())

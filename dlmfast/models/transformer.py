@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from .families import FAMILIES
 from .formats.base import frozen
 from .forward_batch import ForwardBatch, Segment, forward_batch, pack
 from .layer import Layer, Pass
+from .origin import Origin
 from .update import update_weights
 from .weights import Weights
 
@@ -36,6 +37,7 @@ class Transformer(nn.Module):
         self.quantize = weights.quantize
         self.weights_version = 0  # counts the calls of `update_weights`, which void all cached keys
         self.adapter: str | None = None  # the folder of the adapter that `load` merged
+        self.origin = Origin()
         # The head is the largest matrix, so it is built first, while there is room for its temporary copies.
         # A tied head multiplies by the embedding itself, unless it is quantised.
         own_head = self.quantize or not arch.tied_head
@@ -66,9 +68,12 @@ class Transformer(nn.Module):
         run = torch.compiler.disable(self._forward) if torch.compiler.is_compiling() else self._forward
         return run(input_ids, attention_mask, block_length)
 
-    def update_weights(self, named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Replaces any of the weights, by their official names, in place. After a ValueError nothing has changed."""
-        update_weights(self, named_tensors)
+    def update_weights(self, named_tensors: Any, *, peft_config: Any = None, merged: bool | None = None) -> None:
+        """Replaces weights in place, from a trainer's model or tensors. After a ValueError nothing has changed.
+
+        `peft_config` and `merged` say what a PEFT model's state dict does not; docs/training.md has the rules.
+        """
+        update_weights(self, named_tensors, peft_config, merged)
         self.weights_version += 1
 
     @torch.no_grad()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -12,18 +11,6 @@ from torch import nn
 
 from .formats import FORMATS
 from .formats.base import Linear, part
-
-_WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-
-
-def official_name(name: str) -> str:
-    """A tensor's name without what DataParallel, torch.compile, FSDP and activation checkpointing add to it."""
-    return _WRAPPERS.sub("", name)
-
-
-def is_derived(name: str) -> bool:
-    """Whether a tensor follows from the config, as RoPE's frequencies do, which older checkpoints carry."""
-    return name.endswith("inv_freq")
 
 
 class Weights(ABC):

@@ -143,8 +143,8 @@ class LLM:
         shared = int(new_generator(DecodeParams(seed=seed).seed).integers(2**62))
         return scorer.estimate(pairs, mc_num, (new_generator(shared) for _ in pairs))
 
-    def update_weights(self, named_tensors: Any) -> None:
-        """Overwrites weights in place, from a mapping or pairs of official name and tensor: all of them, or none."""
+    def update_weights(self, named_tensors: Any, *, peft_config: Any = None, merged: bool | None = None) -> None:
+        """Overwrites weights in place, from a trainer's model or tensors: all, or none. See docs/training.md."""
         model = unwrap(self.model)
         if not hasattr(model, "update_weights"):
             raise ValueError(f"update_weights needs a diffusion model from load or convert, not {type(model).__name__}")
@@ -153,7 +153,7 @@ class LLM:
                 stack.enter_context(text_engine.exclusive())
                 if text_engine.engine.busy:
                     raise ValueError("an answer is still being decoded; finish or close it before update_weights")
-            model.update_weights(named_tensors)
+            model.update_weights(named_tensors, peft_config=peft_config, merged=merged)
 
     def _take_chat_params(self, options: dict[str, Any]) -> ChatParams:
         given = {name: options.pop(name) for name in options_of(ChatParams) if name in options}
