@@ -160,7 +160,28 @@ def test_kl_on_real_weights(benchmark, keep, tiny, tmp_path):
     keep({"group": "int8", "case": "kl", "device": "cpu", **benchmark.pedantic(divergences, (tmp_path, text))})
 
 
+def drop_from_the_file_cache(paths):
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())  # pages that wait to be written would stay
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def plain_read(paths):
+    """The seconds to read the files into one small buffer, so without keeping them."""
+    buffer, start = bytearray(1 << 20), time.perf_counter()
+    for path in paths:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+    return time.perf_counter() - start
+
+
 def load_and_decode(folder):
+    shards = sorted(Path(folder).glob("*.safetensors"))
+    drop_from_the_file_cache(shards)
+    read = plain_read(shards)
+    drop_from_the_file_cache(shards)
     start = time.perf_counter()
     model, _ = dlmfast.load(folder, "cpu", quantize="int8")
     stamps = [time.perf_counter()]
@@ -168,9 +189,10 @@ def load_and_decode(folder):
     first, *cached = np.diff(stamps)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     seconds = {"load": stamps[0] - start, "first step": first, "cached step": statistics.median(cached)}
-    return {"threads": torch.get_num_threads(), "values": {"peak bytes": peak, **seconds}}
+    return {"threads": torch.get_num_threads(), "values": {"peak bytes": peak, "plain read": read, **seconds}}
 
 
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="cannot drop files from the cache")
 def test_full_size_load(benchmark, keep, request, tiny, tmp_path):
     if not (tiny or request.config.getoption("--full-size")):
         pytest.skip("needs --full-size, 16 GB of disk and 11 GB of memory")

@@ -122,7 +122,8 @@ def int8_accuracy(record: Record) -> Iterator[Row]:
 
 def full_size(record: Record) -> Row:
     values = record["values"]
-    steps = {name.capitalize(): duration(values[name]) for name in ("load", "first step", "cached step")}
+    names = ("plain read", "load", "first step", "cached step")
+    steps = {name.capitalize(): duration(values[name]) for name in names if name in values}
     return {"Peak memory": f"{values['peak bytes'] / 1e9:.1f} GB", **steps}
 
 
@@ -313,7 +314,8 @@ DETAILS = [
     ),
     Section(
         "All of LLaDA-8B in int8 on a CPU",
-        "A random bf16 checkpoint of 16 GB is loaded from disk as int8, and decodes after a prompt of 128 tokens.",
+        "A random bf16 checkpoint of 16 GB is loaded from disk as int8, and decodes after a prompt of 128 tokens. "
+        "The load and a plain read of the files, which keeps nothing, each start with the files out of the cache.",
         {"group": "int8", "case": "full size"},
         full_size,
     ),

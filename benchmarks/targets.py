@@ -205,6 +205,13 @@ TARGETS = [
         11,
         " GB",
     ),
+    Target(
+        "Loading LLaDA-8B as int8, over a plain read of its files",
+        cpu("int8", "full size"),
+        ratio("load", "plain read"),
+        "<=",
+        1.5,
+    ),
     *(
         Target(
             f"The {way}'s throughput with 16 clients, as a share of `LLM`'s",

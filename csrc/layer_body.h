@@ -31,11 +31,18 @@ TARGET inline Floats butterflies(Floats v) {
   return v;
 }
 
-// Rotates the row in place, and returns its largest magnitude, or NaN if it holds one.
-TARGET inline float rotate_row(float* row, int64_t padded) {
-  constexpr int kVectors = kRotation / kLanes;
+// Rotates the row in place, and returns its largest magnitude, or NaN if it holds one. Meanwhile it fetches the
+// `next` row to be read, unless that is null, and `values`: a weight is in no cache, and waiting would double the time.
+TARGET inline float rotate_row(float* row, int64_t padded, Input next, const int8_t* values) {
+  constexpr int kVectors = kRotation / kLanes, kCacheLine = 64;
+  const int size = bytes_of(next.dtype);
   Ints peaks = {};  // As integers, magnitudes keep their order, and NaN lies above them all.
   for (float* group = row; group < row + padded; group += kRotation) {
+    if (next.data) {
+      const char* ahead = static_cast<const char*>(next.data) + (group - row) * size;
+      for (int byte = 0; byte < kRotation * size; byte += kCacheLine) __builtin_prefetch(ahead + byte);
+      __builtin_prefetch(values + (group - row), 1);
+    }
     Floats v[kVectors];
     for (int i = 0; i < kVectors; i++) v[i] = butterflies(load<Floats>(group + i * kLanes));
 #pragma GCC unroll 4
@@ -57,11 +64,11 @@ TARGET inline float rotate_row(float* row, int64_t padded) {
   return load<float>(&peak);
 }
 
-TARGET inline void finish_row(float* row, const Rows& out, int64_t token) {
+TARGET inline void finish_row(float* row, const Rows& out, int64_t token, Input next = {}) {
   if (!out.scales) return write_row(row, out.width, out.data, out.dtype, token * out.width);
   const int64_t padded = round_up(out.width, kRotation);
   int8_t* __restrict values = static_cast<int8_t*>(out.data) + token * padded;
-  const float peak = rotate_row(row, padded), factor = 127 / std::max(peak, 1e-30f);
+  const float peak = rotate_row(row, padded, next, values), factor = 127 / std::max(peak, 1e-30f);
   if (!std::isfinite(peak)) {
     out.scales[token] = NAN;
     std::fill_n(values, padded, 0);
@@ -93,7 +100,8 @@ TARGET inline void normalize_row(float* row, int64_t width, Input weight, int64_
 
 TARGET void quantize_token(Input x, Rows out, int64_t token, float* row) {
   read_row(x, token * out.width, out.width, row);
-  finish_row(row, out, token);
+  const char* next = static_cast<const char*>(x.data) + (token + 1) * out.width * bytes_of(x.dtype);
+  finish_row(row, out, token, {token + 1 < out.tokens ? next : nullptr, x.dtype});
 }
 
 TARGET void add_norm_token(void* residual, Input update, Input weight, float eps, Rows out, int64_t token, float* row) {

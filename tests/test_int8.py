@@ -257,3 +257,15 @@ def test_the_bindings_refuse_what_would_go_out_of_bounds(kernel):
     for changes in refused:
         with pytest.raises(ValueError):
             getattr(_native, kernel)(**arguments | changes)
+
+
+@pytest.mark.parametrize("backend", [Backend(), CpuBackend()], ids=["torch", "cpu"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_is_quantised_into_its_place_and_nowhere_else(monkeypatch, backend, dtype):
+    monkeypatch.setattr("dlmfast.ops.interface.WEIGHT_PIECE", 200)
+    weight = noise(100, 7).to(dtype).T
+    values, scales = torch.full((9, 128), 3, dtype=torch.int8), torch.full((9,), 3.0)
+    backend.quantize_into(weight, int8_reference.Quantized(values[1:8], scales[1:8]))
+    expected = int8_reference.quantize(weight)
+    assert torch.equal(values[1:8], expected.values) and torch.equal(scales[1:8], expected.scales)
+    assert (values[::8] == 3).all() and (scales[::8] == 3).all()

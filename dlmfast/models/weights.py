@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from ..utils import allocator
 from .formats import FORMATS
 from .formats.base import Linear, part
 
@@ -47,7 +48,7 @@ class Weights(ABC):
 
     def _joined(self, names: Sequence[str]) -> torch.Tensor:
         heights = [self.shapes[name][0] for name in names]
-        joined = torch.empty((sum(heights), *self.shapes[names[0]][1:]), dtype=self.dtype, device=self.device)
+        joined = allocator.empty((sum(heights), *self.shapes[names[0]][1:]), self.dtype, self.device)
         for name, piece in zip(names, joined.split(heights), strict=True):
             piece.copy_(self.tensor(name))
         return joined

@@ -77,6 +77,9 @@ class CpuBackend(Backend):
     def quantize(self, x: torch.Tensor) -> Quantized:
         return self._rowwise(_native.quantize, x.shape[1], True, x.contiguous())
 
+    def quantize_into(self, weight: torch.Tensor, out: Quantized) -> None:
+        self._call(_native.quantize, weight.cpu().contiguous(), *out)
+
     def int8_linear(
         self, x: Quantized, weight: Quantized, bias: torch.Tensor | None, dtype: torch.dtype
     ) -> torch.Tensor:

@@ -20,6 +20,8 @@ from .token_classes import TokenClasses, score_classes
 
 # Logits widened at a time, so that the float64 temporaries stay small. A GPU needs larger pieces to stay busy.
 PIECE = {"cpu": 1 << 16, "cuda": 1 << 22}
+# Weights quantised at a time, so that the temporaries stay small.
+WEIGHT_PIECE = 1 << 22
 # Logits sorted at a time. Sorting needs about 30 bytes for each.
 SORT_PIECE = 1 << 22
 
@@ -106,6 +108,12 @@ class Backend:
 
     def quantize(self, x: torch.Tensor) -> Quantized:
         return int8_reference.quantize(x)
+
+    def quantize_into(self, weight: torch.Tensor, out: Quantized) -> None:
+        """`quantize` for a whole weight, which may be on another device. `out` must be contiguous."""
+        height = max(1, WEIGHT_PIECE // weight.shape[1])
+        for piece, values, scales in zip(*(each.split(height) for each in (weight, *out)), strict=True):
+            values[:], scales[:] = self.quantize(piece.to(values.device))
 
     def int8_linear(
         self, x: Quantized, weight: Quantized, bias: torch.Tensor | None, dtype: torch.dtype

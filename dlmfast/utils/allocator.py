@@ -1,9 +1,25 @@
-"""Lets one forward pass on a CPU reuse the memory of the pass before."""
+"""Spares a CPU page faults: when weights are loaded, and from one forward pass to the next."""
+
+import math
 
 import numpy as np
+import torch
 
 # Just under the largest block that moves glibc's thresholds, which is 32 MiB.
 BLOCK_BYTES = 31 << 20
+# numpy asks Linux for huge pages for an array of this many bytes, and torch never does.
+HUGE_FROM = 1 << 22
+_CACHE_LINE = 64
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty` for a weight. In huge pages, filling it takes one fault for 2 MiB, and not one for 4 KiB."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < HUGE_FROM:
+        return torch.empty(shape, dtype=dtype, device=device)
+    block = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -block.ctypes.data % _CACHE_LINE
+    return torch.from_numpy(block[start : start + size]).view(dtype).view(shape)
 
 
 def keep_freed_memory() -> None:

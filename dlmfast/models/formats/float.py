@@ -9,7 +9,7 @@ import torch
 
 from ...ops.int8 import Matrix
 from ...ops.interface import Backend
-from ...utils import onednn
+from ...utils import allocator, onednn
 from .base import Linear, frozen
 
 PACK_FROM = onednn.MIN_WEIGHTS
@@ -28,7 +28,7 @@ class FloatLinear(Linear):
 
     @staticmethod
     def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Matrix:
-        return torch.empty(shape, dtype=dtype, device=device), None
+        return allocator.empty(shape, dtype, device), None
 
     @staticmethod
     def write(matrix: Matrix, weight: torch.Tensor) -> None:

@@ -7,10 +7,8 @@ import torch
 from ...ops import backends
 from ...ops.int8 import ROTATION, Matrix, Quantized
 from ...ops.interface import Backend
+from ...utils import allocator
 from .base import Linear
-
-# Weights quantised at a time, so that the temporaries stay small.
-PIECE = 1 << 22
 
 
 class Int8Linear(Linear):
@@ -18,7 +16,7 @@ class Int8Linear(Linear):
 
     @staticmethod
     def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Matrix:
-        values = torch.empty((*shape[:-1], shape[-1] + -shape[-1] % ROTATION), dtype=torch.int8, device=device)
+        values = allocator.empty((*shape[:-1], shape[-1] + -shape[-1] % ROTATION), torch.int8, device)
         return values, values.new_empty(shape[:-1], dtype=torch.float32)
 
     @staticmethod
@@ -26,10 +24,7 @@ class Int8Linear(Linear):
         (values, scales), device = matrix, matrix[0].device
         assert scales is not None
         backend = backends.default(device).for_layers(device, weight.dtype)
-        height = max(1, PIECE // weight.shape[1])
-        for first in range(0, len(weight), height):
-            rows = slice(first, first + height)
-            values[rows], scales[rows] = backend.quantize(weight[rows].detach().to(device))
+        backend.quantize_into(weight.detach(), Quantized(values, scales))
 
     def forward(self, x: torch.Tensor | Quantized, backend: Backend) -> torch.Tensor:
         assert self.scale is not None
