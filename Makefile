@@ -28,7 +28,7 @@ test test-heavy test-slow: .venv/.dev
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy dlmfast scripts
+	$(BIN)/mypy dlmfast examples scripts
 	$(BIN)/lint-imports --no-cache
 
 # Uses every core, unless the caller has said how many jobs to run.

@@ -19,6 +19,7 @@ PAGES += [
     "docs/rollouts.md",
     "docs/int8.md",
     "docs/text.md",
+    "docs/training.md",
 ]
 STAND_INS = {
     "GSAI-ML/LLaDA-8B-Instruct": "llada-tiny",

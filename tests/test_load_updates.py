@@ -118,3 +118,13 @@ def test_a_trainers_model_inside_torchs_wrappers():
         model.update_weights({"lm_head.weight": torch.zeros_like(trainer.lm_head.weight)})
         model.update_weights(source)
         torch.testing.assert_close(model(IDS).logits, trainer(IDS).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("source", sorted(DATA.glob("*/*/model.safetensors")), ids=lambda path: path.parent.name)
+@pytest.mark.filterwarnings("ignore:.*lm_head.* is not used")
+def test_every_familys_checkpoint_is_taken_as_it_is_stored(tmp_path, source):
+    (changed, folder), model = trained(source.parent, tmp_path), dlmfast.load(source.parent, "cpu")[0]
+    if model.arch.tied_head and "lm_head.weight" in changed:  # iLLaDA's, which `load` passes over too
+        changed["lm_head.weight"] = -changed["lm_head.weight"]
+    model.update_weights(changed)
+    torch.testing.assert_close(model.state_dict(), dlmfast.load(folder, "cpu")[0].state_dict(), rtol=0, atol=0)
