@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -39,13 +39,14 @@ class Checkpoint(Weights):
     ) -> None:
         self.config, self.device, self.quantize = dict(config), device, quantize
         self.arch = read_architecture(config)
+        self.adapter: Adapter | None
         self.adapter, read = _read_adapter(location.adapter) if location.adapter else (None, set())
-        self.stored: dict[str, Any] = _list_base(location.folder, self.arch)
+        self.stored = _list_base(location.folder, self.arch)
         paths = {tensor.path for tensor in self.stored.values()}
         self.origin = Origin(_BaseFiles(location.folder.absolute(), self.arch, _stamps(paths)).tensors)
         if embedding := self.stored.get(f"{self.arch.name('embedding')}.weight"):
             self._settle_head(embedding)
-            self.stored |= self.adapter.whole if self.adapter else {}
+            self.stored |= cast(dict[str, StoredTensor], self.adapter.whole if self.adapter else {})
             self._settle_vocabulary(tokenizer_size)
         self.arch = read_architecture(self.config)
         self.shapes = self.arch.shapes()
@@ -75,7 +76,7 @@ class Checkpoint(Weights):
             head = None
         self.origin.tied_head = head is None
         if head is None and self.adapter and any(map(self.adapter.touches, modules)):
-            head = self.adapter.tie_head(*modules) or embedding
+            head = cast(StoredTensor, self.adapter.tie_head(*modules) or embedding)
             self.origin.adapted.add(f"{modules[1]}.weight")
         if head is not None:
             self.stored[f"{modules[1]}.weight"] = head

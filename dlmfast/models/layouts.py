@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -59,7 +59,7 @@ def is_unused(name: str, tensor: LazyTensor, shapes: Mapping[str, tuple[int, ...
     return name not in shapes and 0 in tensor.shape
 
 
-def unstack_experts(arch: Architecture, tensors: dict) -> None:
+def unstack_experts(arch: Architecture, tensors: dict[str, Any]) -> None:
     """dFactory, which fine-tunes LLaDA2.0, holds each projection of a layer's experts as one `LazyTensor`."""
     if (mixture := arch.mixture) is None:
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from .adapter import Adapter, factors
 from .experts import Writer
+from .families import FAMILIES
 from .layouts import LazyTensor, is_unused, unstack_experts
 from .trained import Trained, read_trained
 
@@ -51,9 +53,9 @@ class _Update:
         if parts:
             self._add_adapter(trained, parts)
         if self.arch.tied_head and self.head in self.names:
-            self._tie_head()
+            self._tie_head(from_peft=bool(trained.tensors.parts))
         # An adapted weight is merged once to be checked and once to be written, since keeping all would take memory.
-        adapted = self.adapter.merges_into() if self.adapter else set()
+        adapted: set[str] = self.adapter.merges_into() if self.adapter else set()
         for name in sorted(adapted | (self.names - self.given.keys())):
             _check_values(name, self.tensor(name), self.dtype)
 
@@ -95,7 +97,7 @@ class _Update:
         self.adapter.check(self.shapes if modules[1] in parts else self.arch.shapes(), modules[0])
         self.names |= self.adapter.merges_into()
 
-    def _tie_head(self) -> None:
+    def _tie_head(self, from_peft: bool) -> None:
         self.names.remove(self.head)
         if self.embedding not in self.names:
             self.names.add(self.embedding)
@@ -105,7 +107,11 @@ class _Update:
         _check_values(self.head, head, self.dtype)
         embedding = self.tensor(self.embedding).to(head)
         # A LoRA that is tied too is multiplied out twice, and may round differently.
-        if not (torch.allclose(embedding, head, atol=1e-6) if self.adapter else torch.equal(embedding, head)):
+        if torch.allclose(embedding, head, atol=1e-6) if self.adapter else torch.equal(embedding, head):
+            return
+        if FAMILIES[self.arch.family].always_tied and not from_peft:  # as `load` reads such a checkpoint
+            warnings.warn(f"{self.head} is not used, since the config ties it to the embedding", stacklevel=5)
+        else:
             raise ValueError(
                 f"{self.head} differs from {self.embedding}, but this model's head is tied to its embedding; "
                 "save the trainer's model or adapter once and load that, which gives the head a place of its own"
