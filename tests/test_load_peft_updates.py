@@ -72,6 +72,7 @@ def test_every_adapter_in_every_form_and_twice(tied, tmp_path, settings):
         lambda: model.update_weights(trainer.state_dict(), **told),
         lambda: model.update_weights(trainer.named_parameters(), **told),
         lambda: model.update_weights(trainer),
+        lambda: model.update_weights(trainer.state_dict()),
     ]
     for send in forms:
         train_step(trainer)
@@ -87,7 +88,7 @@ def test_every_adapter_in_every_form_and_twice(tied, tmp_path, settings):
 def test_a_state_dict_is_seen_to_be_merged_or_not(model, trainer, dtype):
     trainer.to(dtype)
     expected = dlmfast.load(DREAM, "cpu")[0]
-    assert_refused(model, "not merged.*lora_alpha.*peft_config=", trainer.state_dict())
+    assert_refused(model, "not merged.*lora_alpha.*peft_config=", copy.deepcopy(trainer.state_dict()))
     for change, keywords in [
         (lambda: None, {"peft_config": trainer.peft_config}),
         (trainer.merge_adapter, {}),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import gc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,6 +60,25 @@ def read_trained(source: Any, peft_config: Any, merged: Any) -> Trained:
     if chosen is not None and names and chosen not in names:
         raise ValueError(f"peft_config names the adapter {chosen!r}, but the tensors are of {', '.join(names)}")
     return Trained(split_peft(tensors, chosen or next(iter(names), None)), config, merged)
+
+
+def read_owner(tensors: PeftTensors) -> Trained | None:
+    """The PEFT model in this process whose adapter these very tensors are, as those of its `state_dict()` are.
+
+    A state dict has neither the adapter's scale nor a reference to its model, so the model is found by its memory.
+    """
+
+    def addresses(parts: Mapping[str, Mapping[str, Any]]) -> dict[tuple[str, str], int]:
+        return {(module, key): each.read().data_ptr() for module, own in parts.items() for key, each in own.items()}
+
+    wanted = addresses(tensors.parts)
+    for model in gc.get_objects():
+        is_adapted = issubclass(type(model), nn.Module) and "peft_config" in vars(model)
+        if is_adapted and not set(wanted.values()).isdisjoint(each.data_ptr() for each in model.parameters()):
+            owner = _read_model(model)
+            if addresses(owner.tensors.parts) == wanted:
+                return owner
+    return None
 
 
 def _read_model(model: Any) -> Trained:

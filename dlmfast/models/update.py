@@ -14,7 +14,7 @@ from .adapter import Adapter, factors
 from .experts import Writer
 from .families import FAMILIES
 from .layouts import LazyTensor, is_unused, unstack_experts
-from .trained import Trained, read_trained
+from .trained import Trained, read_owner, read_trained
 
 
 def update_weights(model: Any, source: Any, peft_config: Any, merged: Any) -> None:
@@ -81,6 +81,8 @@ class _Update:
         return tensors
 
     def _add_adapter(self, trained: Trained, parts: dict[str, dict[str, LazyTensor]]) -> None:
+        if trained.config is None and (owner := read_owner(trained.tensors)):
+            trained.config, trained.scales = owner.config, owner.scales
         if trained.config is None:
             raise ValueError(
                 "the tensors hold a LoRA adapter that is not merged, and only its config has its scale (lora_alpha, "
