@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CSRC := $(wildcard csrc/*)
 OLD_TRANSFORMERS := .venv/transformers-4
-# The newest Python, and the newest for which outlines-core has a wheel.
+# The newest Python, and the newest on which the tests with torch are run.
 NEWEST := build/python-3.15
 NEWEST_FULL := build/python-3.14
 CORES = $(shell getconf _NPROCESSORS_ONLN)
@@ -68,7 +68,7 @@ newest-python: $(NEWEST)/.ready
 
 # constraints.txt does not apply, since a CUDA build of torch pins a Triton of its own.
 $(NEWEST)/.ready: PACKAGES := numpy pytest
-$(NEWEST_FULL)/.ready: PACKAGES = torch==2.14.1 $(shell grep ^transformers constraints.txt) hypothesis pydantic pytest scipy
+$(NEWEST_FULL)/.ready: PACKAGES = torch==2.14.1 $(shell grep ^transformers constraints.txt) hypothesis jsonschema pydantic pytest scipy
 build/python-%/.ready: constraints.txt
 	test -x $(@D)/bin/pip || micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=$* pip
 	$(@D)/bin/pip install -q --no-compile $(PACKAGES)

@@ -1,4 +1,4 @@
-"""What a constraint adds to a step beside `score`, and what it does for answers. It needs the constraints extra."""
+"""What a constraint adds to a step beside `score`, and what it does for answers."""
 
 import itertools
 import random
@@ -18,8 +18,6 @@ from dlmfast.ops.buffers import SamplerInput
 from dlmfast.sampling.sampler import Sampler
 from dlmfast.sampling.scores import BlockScores
 from dlmfast.utils.text import encode
-
-pytest.importorskip("outlines_core")
 
 QWEN_VOCAB, BLOCK, GEN_LENGTH = 151936, 32, 256
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -91,7 +89,7 @@ def test_step(run_comparison, device, tokens, built, dtype):
     facts = {
         "case": case,
         "dtype": str(dtype).removeprefix("torch."),
-        "states": len(bound.distance),
+        "states": len(bound.graph.first_edge) - 1,
         "classes": bound.classes.count,
         "transitions": len(bound.graph.target),
         "build_seconds": build_seconds,

@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--command", help="an installed `dlmfast` command, to serve the full-size checkpoint with")
     parser.addoption("--beside", type=Path, help="another checkout, built in place, to compare this one with")
     parser.addoption("--beside-commit", help="that checkout's commit, if it lacks git's files")
+    parser.addoption("--schemas", type=Path, help="JSON schemas with their instances, as bench_schemas.py reads them")
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 
 

@@ -133,6 +133,29 @@ def constraint(record: Record) -> Row:
     return case | times(record, headings)
 
 
+def schema_passes(record: Record) -> Iterator[Row]:
+    shares = [record["outcomes"][name] / record["schemas"] for name in ("passed", "accepted an invalid instance")]
+    ours = {"dlmfast": (f"{shares[0]:.1%}", f"{shares[1]:.1%}")}
+    published = {"llguidance": ("78.8%", ""), "XGrammar": ("71.8%", "12.1%"), "outlines-core": ("62.4%", "7.3%")}
+    for name, (passed, unsound) in (ours | published).items():
+        source = f"{record['schemas']} of them, measured" if name in ours else "all, published"
+        yield {
+            "Engine": name,
+            "Schemas": source,
+            "Passed": passed,
+            "Accepted an invalid instance": unsound or "not quoted",
+        }
+
+
+def schema_outcomes(record: Record) -> Iterator[Row]:
+    for name, count in sorted(record["outcomes"].items(), key=lambda each: -each[1]):
+        yield {"Outcome": name, "Schemas": count}
+
+
+def schema_builds(record: Record) -> Row:
+    return {name.capitalize(): duration(seconds) for name, seconds in record["values"].items()}
+
+
 def first_text(record: Record) -> Row:
     headings = {"first text, alone": "One client", "first text, 16 clients": "16 clients"}
     return {"Model": record["case"], **times(record, headings)}
@@ -320,9 +343,27 @@ DETAILS = [
         full_size,
     ),
     Section(
+        "Real JSON schemas",
+        "A random sample of the 11,306 schemas of MaskBench (`guidance-ai/jsonschemabench` at ba103c7; Geng et al., "
+        "arXiv 2501.10868), with GPT-2's tokenizer. A schema passes if it is built, and `Constraint.matches` is right "
+        "on all its instances, valid and invalid. dlmfast was developed on this sample, so other schemas may pass less "
+        "often. The other figures are MaskBench's own, of March 2025. `pytest benchmarks/bench_schemas.py -s --schemas "
+        "FILE` measures it.",
+        {"group": "schemas"},
+        schema_passes,
+    ),
+    Section("Why a real schema fails", "For the same sample.", {"group": "schemas"}, schema_outcomes),
+    Section(
+        "The time to build a real schema",
+        "For the same sample: the processor time of the child process, with its start.",
+        {"group": "schemas"},
+        schema_builds,
+    ),
+    Section(
         "What a constraint adds to a step",
         "For one request, with a wholly masked block of 32 and a synthetic vocabulary of 151,936 tokens. One JSON "
-        "schema has ten fields; the other gives one of them `maxLength` 50.",
+        "schema has ten fields; the other gives one of them `maxLength` 50. The logits are random, so the best "
+        "path passes that bound, and the step pays for a second search.",
         {"group": "constraint"},
         constraint,
     ),

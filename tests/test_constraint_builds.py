@@ -29,7 +29,7 @@ def eventually(condition):
 
 def spells(constraint, ids):
     automaton, state = constraint._automaton, 0
-    moves = {(source, which): target for source, which, target in automaton.edges.T.tolist()}
+    moves = {(source, which): target for source, which, target in automaton.edges[:3].T.tolist()}
     for token in ids:
         state = moves.get((state, automaton.token_class[token]), -1)
     return state >= 0 and automaton.final[state]

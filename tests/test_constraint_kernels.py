@@ -1,6 +1,7 @@
-"""A constraint's step on every back end, against brute force. The automaton is written out: no outlines-core."""
+"""A constraint's step on every back end, against brute force. The automaton is written out."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import re
@@ -13,6 +14,7 @@ from support import BACKENDS, HOST_BACKENDS, device_of, interpreted, noise
 from dlmfast import _native
 from dlmfast.automata.automaton import from_bytes
 from dlmfast.automata.bound import BoundConstraint
+from dlmfast.automata.dfa import NO_LIMIT, Dfa
 from dlmfast.ops import backends
 from dlmfast.ops.buffers import BAD_LOGITS, Banned, SamplerInput
 from dlmfast.ops.cpu import CpuBackend
@@ -35,7 +37,7 @@ def bind(gen_length, ends=ENDS, banned=()):
     table = np.full((len(MOVES), 256), -1, np.int32)
     for state, moves in MOVES.items():
         table[state, list(map(ord, moves))] = list(moves.values())
-    automaton = from_bytes(table, np.array([False, False, False, True, True]), TOKENS)
+    automaton = from_bytes(Dfa.of(table, [False, False, False, True, True]), TOKENS)
     return BoundConstraint(automaton, gen_length, gen_length, len(TOKENS), ends, (MASK, *banned))
 
 
@@ -179,6 +181,45 @@ def test_positions_outside_the_answer_keep_their_scores():
     np.testing.assert_array_equal(scores.values[:, 2:5], alone.values)
 
 
+def bind_counting(gen_length, ends=ENDS):
+    """For `(x[ab]{0,3}c)+`, whose repeat is counted."""
+    table = np.full((3, 256), -1, np.int32)
+    table[[0, 1, 1, 1, 2], list(b"xabcx")] = 1, 1, 1, 2, 1
+    counter = {"limit": np.array([NO_LIMIT, 3, NO_LIMIT], np.int32), "counts": np.array([False, True, False])}
+    automaton = from_bytes(dataclasses.replace(Dfa.of(table, [False, False, True]), **counter), TOKENS)
+    return BoundConstraint(automaton, gen_length, gen_length, len(TOKENS), ends, (MASK,))
+
+
+@pytest.mark.parametrize(
+    ("answer", "start", "stop", "ends"),
+    [
+        ([7, M, M, M, M], 1, 5, ENDS),
+        ([7, 2, M, M, M, M], 2, 4, ENDS),
+        ([7, M, M, 2, M], 0, 5, ENDS),
+        ([7, M, M, M, M], 1, 3, ()),
+    ],
+)
+def test_paths_under_a_counter_equal_brute_force(answer, start, stop, ends, monkeypatch):
+    monkeypatch.setitem(globals(), "PATTERN", b"(x[ab]{0,3}c)+")
+    bound = bind_counting(len(answer), ends)
+    for seed in range(3):
+        logits = noise(stop - start, len(TOKENS), seed=seed)
+        logits[:, 2] += 4  # "ab", which soon passes the limit
+        blocks = enumerate_blocks(answer, start, stop, logits, ends)
+        for backend in HOST_BACKENDS:
+            assert filled(answer, start, step(backend, bound, answer, start, logits)[1]) == max(blocks, key=blocks.get)
+            sampling = {"temperature": 1.0, "uniform": np.random.default_rng(seed).random(stop - start)}
+            assert filled(answer, start, step(backend, bound, answer, start, logits, **sampling)[1]) in blocks
+
+
+@pytest.mark.parametrize("backend", HOST_BACKENDS)
+def test_an_answer_past_its_count_cannot_finish(backend):
+    answers = np.array([[7, 2, M, 0, M], [7, 2, 0, 2, M], [7, 2, 0, 0, M]])
+    bound = bind_counting(5)
+    assert [bound.can_finish(resolve(backend), each, each == M, 1, 5) for each in answers] == [False] * 3
+    assert bound.can_finish(resolve(backend), np.array([7, 2, 0, M, M]), np.arange(5) > 2, 1, 5)
+
+
 def class_case(vocab, dominant, dtype):
     """Classes of many sizes, one of them empty; rows with ties, with -inf, and with one very sure token a class."""
     random = np.random.default_rng(vocab)
@@ -229,6 +270,22 @@ def test_score_classes(backend, case):
     check_classes(resolve(backend), device_of(backend), *case)
 
 
+@pytest.mark.parametrize("case", CLASS_CASES[:-1], ids=str)
+def test_the_kernels_for_sampling_equal_the_reference(case):
+    logits, classes = class_case(*case[:3])
+    filled_classes = np.flatnonzero(np.diff(classes.first_member)).astype(np.int32)
+    rows, chosen = torch.tensor([4, 1, 3, 0]).repeat(len(filled_classes)), filled_classes.repeat(4)
+    results = []
+    for backend in map(resolve, ("cpu", "torch")):
+        plain, scaled = backend.score_classes_twice(logits, rows, classes, 0.7)
+        uniform = np.random.default_rng(0).random(len(rows))
+        results.append(
+            [*plain, *scaled, backend.draw_in_classes(logits, rows, classes, 0.7, scaled, chosen, uniform).numpy()]
+        )
+    for ours, reference in zip(*results, strict=True):
+        np.testing.assert_allclose(ours, reference, rtol=1e-6, atol=1e-5)
+
+
 @pytest.mark.parametrize("simd", _native.simd_targets())
 def test_score_classes_on_every_simd_target(simd):
     for case in CLASS_CASES[:-1]:
@@ -243,6 +300,6 @@ def test_the_binding_refuses_indices_out_of_range():
         CpuBackend().score_classes(logits, torch.tensor([3]), bound.classes, 1.0)
     weights = np.zeros((3, bound.classes.count))
     with pytest.raises(ValueError, match="no state"):
-        _native.best_path(bound.graph._replace(target=bound.graph.target + 1), 0, bound.finishing(0), weights)
+        _native.best_path(bound.graph._replace(target=bound.graph.target + 1), 0, bound.allowance(0) >= 0, weights)
     with pytest.raises(ValueError, match="no weight"):
-        _native.best_path(bound.graph, 0, bound.finishing(0), weights[:, 1:])
+        _native.best_path(bound.graph, 0, bound.allowance(0) >= 0, weights[:, 1:])

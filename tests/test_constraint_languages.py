@@ -1,62 +1,23 @@
-"""What a regex, choices or a JSON schema allow, against `re` and jsonschema; and what is refused.
+"""What choices or a JSON schema allow, against jsonschema and pydantic; and what is refused."""
 
-The compiler runs in this process here, which is quicker. test_constraints.py goes through its child process.
-"""
-
+import datetime
+import decimal
+import enum
 import itertools
 import json
-import math
 import random
-import re
-from typing import Literal
+import uuid
+from typing import Annotated, Any, Literal
 
+import jsonschema
 import numpy as np
 import pydantic
 import pytest
 from jsonschema import Draft202012Validator as Validator
-from regex_support import LETTERS, REGEXES, random_pattern
+from regex_support import Language
 
-from dlmfast.automata import compiler, regex
+from dlmfast.automata import grammar
 from dlmfast.automata.automaton import from_bytes
-
-BYTES = [bytes([byte]) for byte in range(256)]
-
-
-class Language:
-    def __init__(self, kind, value):
-        self.table, self.final = compiler.byte_automaton(kind, compiler.to_regex({kind: value}))
-
-    def accepts(self, text):
-        state = 0
-        for byte in text.encode():
-            if (state := self.table[state, byte]) < 0:
-                return False
-        return bool(self.final[state])
-
-    def samples(self, count):
-        """Random walks that choose evenly among next states, so that they reach rare branches, and then go home."""
-        distance, generator = from_bytes(self.table, self.final, BYTES).distances(), random.Random(0)
-        for _ in range(count):
-            state, text, patience = 0, bytearray(), generator.randrange(80)
-            while True:
-                row = self.table[state].tolist()
-                targets = sorted(set(row) - {-1})
-                if len(text) >= patience:
-                    targets = [target for target in targets if distance[target] < distance[state]]
-                if not targets or (self.final[state] and generator.random() < 0.2):
-                    break
-                state = generator.choice(targets)
-                text.append(generator.choice([byte for byte, target in enumerate(row) if target == state]))
-            yield text.decode()
-
-
-@pytest.mark.parametrize("pattern", REGEXES)
-def test_a_regex_matches_what_re_does(pattern):
-    language = Language("regex", pattern)
-    for length in range(3):
-        for text in map("".join, itertools.product(LETTERS, repeat=length)):
-            assert language.accepts(text) == bool(re.fullmatch(pattern, text)), text
-    assert all(re.fullmatch(pattern, text) for text in language.samples(30))
 
 
 def test_choices_are_plain_text():
@@ -84,8 +45,10 @@ INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 TREE = {"properties": {"v": INTEGER, "kids": {"items": {"$ref": "#"}}}, "required": ["v", "kids"]}
 CHAIN = {"$defs": {name: {"$ref": f"#/$defs/{name}x"} for name in ("x", "xx", "xxx", "xxxx", "xxxxx")}}
 CHAIN["$defs"]["xxxxxx"] = INTEGER
+DRAFT = {number: {"$schema": f"http://json-schema.org/draft-0{number}/schema#"} for number in (4, 6, 7)}
+AB = {"a": INTEGER, "b": INTEGER}
 
-# Each schema, with values that it must be able to write. Most are ones that outlines-core alone gets wrong.
+# Each schema, with values that it must be able to write.
 SCHEMAS = [
     ({"type": "object"}, {"a": [1, {"b": None}], "é": 1.5}),
     ({"properties": {"any": {}, "b": True}, "required": ["any", "unlisted"]}, {"any": [1], "unlisted": "x"}),
@@ -131,6 +94,64 @@ SCHEMAS = [
     ({**CHAIN, "properties": {"deep": {"$ref": "#/$defs/x"}}, "required": ["deep"]}, {"deep": 1}),
     (TREE, {"v": 1, "kids": [{"v": 2, "kids": [{"v": 3, "kids": []}]}]}),
     (Owner.model_json_schema(), {"pet": {"kind": "dog", "weight": 0.25}, "place": [1, True], "notes": {"a": 1}}),
+    # Nothing valid is bent.
+    ({"type": "number"}, 6.02e23, -1e-07),
+    ({"type": "number", "exclusiveMinimum": 0}, 6.02e23, 1e-07, 0.1234567891),
+    ({"type": "number", "exclusiveMinimum": -1, "exclusiveMaximum": 1}, 0.9999999999999999, -2.5e-10),
+    ({"type": "object"}, {"items": [{"tags": ["x"]}]}, {"a": [[{"b": [[1]]}]]}),
+    ({"properties": {"any": {}}}, {"any": [[[[[[1]]]]]]}),
+    (STRING, "\0\x1f"),
+    # Each draft has its own rules.
+    (
+        {
+            **DRAFT[4],
+            "type": "integer",
+            "minimum": 0,
+            "exclusiveMinimum": True,
+            "maximum": 2,
+            "exclusiveMaximum": False,
+        },
+        1,
+        2,
+    ),
+    ({**DRAFT[7], "items": [INTEGER, STRING], "additionalItems": {"type": "null"}}, [], [1], [1, "a", None, None]),
+    ({**DRAFT[7], "items": INTEGER, "additionalItems": False}, [1, 2]),
+    ({**DRAFT[7], "definitions": {"s": STRING}, "items": {"$ref": "#/definitions/s", "maxLength": 1}}, ["long"]),
+    ({**DRAFT[4], "id": "urn:a", "definitions": {"s": {"id": "#s", **STRING}}, "items": {"$ref": "#s"}}, ["a"]),
+    ({"$defs": {"n": STRING, "in": {"$id": "in", "$defs": {"n": INTEGER}, "$ref": "#/$defs/n"}}, "$ref": "in"}, 1),
+    ({**STRING, "contentMediaType": "text/html", "javaName": "A", "format": "colour"}, "red"),
+    # Arrays.
+    ({"prefixItems": [INTEGER, False]}, [], [1]),
+    ({"items": INTEGER, "contains": {"minimum": 5}, "minContains": 2, "maxContains": 3}, [5, 1, 6], [5, 5, 5, 0]),
+    ({"prefixItems": [INTEGER], "unevaluatedItems": STRING}, [1, "a"]),
+    ({"items": STRING, "uniqueItems": True, "minItems": 2, "maxItems": 4}, ["apple", "Fig", "pear", "日本"]),
+    ({"items": {"type": "number"}, "uniqueItems": True}, [-1, 0.5, 1, 2, 30]),
+    ({"items": {"enum": ["a", "b", 1, 1.0]}, "uniqueItems": True}, [1.0, "b", "a"]),
+    ({"items": {"properties": AB}, "uniqueItems": True}, [{"a": 1}]),
+    # Objects.
+    ({"properties": AB, "additionalProperties": STRING}, {"a": 1, "ab": "x", "c": ""}),
+    ({"patternProperties": {"^a": INTEGER, "b$": {"minimum": 3}}, "additionalProperties": False}, {"ab": 3, "a": 0}),
+    ({"properties": {"ab": INTEGER}, "patternProperties": {"^a": {"maximum": 0}}}, {"ab": 0, "ac": -0.5}),
+    ({"propertyNames": {"pattern": "^[a-z]+$", "maxLength": 2}, "additionalProperties": INTEGER}, {"b": 1, "aa": 2}),
+    ({"additionalProperties": INTEGER, "minProperties": 2, "maxProperties": 3}, {"a": 1, "b": 2}),
+    ({"properties": {**AB, "c": INTEGER}, "minProperties": 1, "maxProperties": 2}, {"b": 1}, {"a": 1, "c": 2}),
+    ({**DRAFT[7], "properties": AB, "dependencies": {"a": ["b"]}}, {}, {"b": 1}, {"a": 1, "b": 2}),
+    ({"properties": AB, "dependentSchemas": {"b": {"properties": {"a": {"minimum": 1}}}}}, {"a": 0}, {"a": 1, "b": 0}),
+    ({"allOf": [{"properties": AB}], "unevaluatedProperties": STRING}, {"a": 1, "z": "x"}),
+    # Logic.
+    ({"not": {"type": ["string", "array", "object"]}}, None, 1.5, True),
+    ({**STRING, "not": {"anyOf": [{"enum": ["a"]}, {"pattern": "b"}]}}, "aa", ""),
+    ({**INTEGER, "not": {"anyOf": [{"const": 0}, {"multipleOf": 3}]}}, -1, 4),
+    ({"oneOf": [INTEGER, {"type": "number"}]}, 1.5),
+    ({"oneOf": [{"properties": {"a": INTEGER}}, {"properties": {"a": STRING}}]}, {"a": 1}, {"a": "x"}),
+    ({"properties": AB, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"a": 1}, {"b": 1}),
+    ({"properties": AB, "if": {"properties": {"a": {"const": 1}}}, "then": {"required": ["b"]}}, {"a": 2}, {"b": 1}),
+    ({"anyOf": [{"format": "date"}, {"const": "never"}]}, "never", "2024-01-01"),
+    ({"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, "ba"),
+    ({"format": "uri", "pattern": "^s3://"}, "s3://bucket/key"),
+    ({"anyOf": [{"format": "json-pointer"}, {"format": "regex"}]}, "/a~1b", r"^[a-z]+\d*$"),
+    ({"type": "number", "multipleOf": 0.25, "maximum": 3}, -1.75, 3, 2.0),
+    ({"type": "integer", "multipleOf": 86400, "minimum": 1}, 86400, 864000),
 ]
 
 
@@ -138,26 +159,104 @@ SCHEMAS = [
 def test_all_that_a_schema_writes_is_valid(case):
     schema, *values = case
     language = Language("json_schema", schema)
-    validator = Validator(schema, format_checker=Validator.FORMAT_CHECKER)
+    validator = jsonschema.validators.validator_for(schema)(schema, format_checker=Validator.FORMAT_CHECKER)
+    assert not language.warnings
     for text in language.samples(60):
         validator.validate(json.loads(text))
     for value in values:
         assert language.accepts(json.dumps(value, ensure_ascii=False)), value
 
 
-def test_a_pattern_beside_lengths_allows_only_strings_that_meet_both():
-    generator, written = random.Random(0), 0
-    texts = ["".join(letters) for length in range(8) for letters in itertools.product("ab", repeat=length)]
-    for _ in range(150):
-        pattern = generator.choice(["^{}$", "^{}$", "^{}", "{}$", "{}"]).format(random_pattern(generator, 1))
-        least, most = generator.randint(0, 4), generator.choice([4, 5, 6, math.inf])
-        lengths = {"minLength": least} | ({} if most == math.inf else {"maxLength": most})
-        if regex.json_string(pattern, least, most) is not None:
-            language = Language("json_schema", {"pattern": pattern} | lengths)
-            allowed = [text for text in texts if language.accepts(f'"{text}"')]
-            assert all(least <= len(text) <= most and re.search(pattern, text) for text in allowed), pattern
-            written += bool(allowed)
-    assert written > 110
+class Colour(enum.Enum):
+    RED, GREEN = "red", "green"
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (dict[Colour, int], '{"green": 1, "red": 2}'),
+        (Annotated[dict[Colour, int], pydantic.Field(min_length=2)], '{"red": 1, "green": 2}'),
+        (Annotated[dict[str, Any], pydantic.Field(min_length=1)], '{"a": [1]}'),
+        (Annotated[int, pydantic.Field(multiple_of=5, ge=0)], "35"),
+        (Annotated[float, pydantic.Field(multiple_of=0.01, ge=0, le=1000)], "19.99"),
+        (set[str], '["a", "b"]'),
+        (frozenset[Colour], '["green", "red"]'),
+        (tuple[int, ...], "[1, 2]"),
+        (dict[uuid.UUID, datetime.date], '{"f47ac10b-58cc-4372-a567-0e02b2c3d479": "2024-02-29"}'),
+        (pydantic.HttpUrl, '"http://localhost:8000?q=1"'),
+        (pydantic.IPvAnyAddress, '"::1"'),
+        (pydantic.JsonValue, '{"a": [null]}'),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_pydantic_takes_what_its_schema_writes(kind, text):
+    adapter = pydantic.TypeAdapter(kind)
+    language = Language("json_schema", adapter.json_schema())
+    assert language.accepts(text)
+    for sample in language.samples(30):
+        adapter.validate_json(sample)
+
+
+def test_a_models_decimal_is_no_free_string():
+    model = pydantic.create_model("Price", amount=(decimal.Decimal, pydantic.Field(max_digits=5, decimal_places=2)))
+    language = Language("json_schema", grammar.from_arguments(json_schema=model)["json_schema"])
+    verdicts = [language.accepts(json.dumps({"amount": each})) for each in (12.5, "-12.50", "12.501", "twelve")]
+    assert verdicts == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"pattern": r"^\p{L}[\p{Script=Greek}\d]\P{L}$"}, ["éλ1", "日1 "], ["1λ1", "aa1", "aλa"]),
+        (
+            {"pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*)$"},
+            ["-12.50"],
+            ["-", "1.234"],
+        ),
+        ({"format": "time", "pattern": r"^\d\d:\d\d$"}, ["08:30"], ["28:30"]),
+        ({**STRING, "maxLength": 1000}, ["é" * 1000, "\n" * 1000], ["a" * 1001, "😀" * 1001]),
+        ({"pattern": "^[a-z]{2,100000}$"}, ["a" * 2000], ["a", "a" * 100001]),
+        ({"items": STRING, "maxItems": 1000}, [["a,"] * 1000], [["a"] * 1001]),
+        ({"items": {**STRING, "maxLength": 99}, "maxItems": 9}, [["a" * 99] * 9], [["a"] * 10, ["", "a" * 100]]),
+        (
+            {"additionalProperties": INTEGER, "maxProperties": 500},
+            [dict.fromkeys(map(str, range(500)), 0)],
+            [dict.fromkeys(map(str, range(501)), 0)],
+        ),
+        ({"items": [INTEGER], "additionalItems": False, "maximum": 1, "exclusiveMaximum": True}, [[1], 0], [[1, 2], 1]),
+        ({**DRAFT[4], "const": 1}, [1], [2]),
+        ({"prefixItems": [INTEGER, STRING]}, [[1], [1, "a"]], [[1, 2], [1, "a", "valid, but not asked for"]]),
+        ({"enum": [f"{i:0200}" for i in range(1000)]}, ["0" * 200], ["0"]),
+    ],
+    ids=lambda each: json.dumps(each)[:50] if isinstance(each, dict) else "",
+)
+def test_values_at_the_edge(schema, valid, invalid):
+    language = Language("json_schema", schema)
+    verdicts = [language.accepts(json.dumps(value, ensure_ascii=False)) for value in valid + invalid]
+    assert verdicts == [True] * len(valid) + [False] * len(invalid)
+    assert len(language.dfa) < 3000
+
+
+def test_other_spellings_of_a_value():
+    assert all(map(Language("json_schema", {"minimum": 0}).accepts, ["6.02e23", "6.02E+23", "1e-7"]))
+    assert all(map(Language("json_schema", {"maxLength": 2}).accepts, [r'"\u00e9\/"']))
+    assert not any(map(Language("json_schema", {"exclusiveMaximum": 1}).accepts, ["0." + "9" * 20, "1e0"]))
+    named = Language("json_schema", {"properties": AB, "additionalProperties": STRING})
+    assert not any(map(named.accepts, ['{"a": 1, "a": "x"}', r'{"\u0061": "x"}']))
+
+
+def test_only_a_likely_misspelling_gets_a_warning():
+    schema = {"max_length": 1, "requried": [], "format": "datetime", "_format": "uri", "name": "a", "enumNames": []}
+    meant = [warning.split()[-1] for warning in Language("json_schema", schema).warnings]
+    assert meant == ["'maxLength'?", "'required'?", "'date-time'?"]
+
+
+def test_a_large_schema_nests_less_deeply():
+    free = Language("json_schema", {"properties": {name: {} for name in "abcdefghijkl"}})
+    assert free.accepts('{"a": [[[1]]]}') and not free.accepts('{"a": [[[[[[1]]]]]]}') and not free.warnings
+    levels = {str(i): {"properties": {f"{j:040}": {"$ref": f"#/$defs/{i + 1}"} for j in range(12)}} for i in range(5)}
+    wide = Language("json_schema", {"$ref": "#/$defs/0", "$defs": levels | {"5": INTEGER}})
+    assert wide.accepts(json.dumps({"0" * 40: {}})) and "nest only 2 levels" in wide.warnings[0]
 
 
 def test_lengths_on_one_repeat_and_integer_formats_are_exact():
@@ -183,21 +282,6 @@ def test_bounds_on_numbers_are_exact(seed):
     assert all(validator.is_valid(json.loads(text)) for text in language.samples(20))
 
 
-UNSUPPORTED = {
-    **{"multipleOf": 2, "uniqueItems": True, "contains": {}, "not": {}, "if": {}, "propertyNames": {}},
-    **{"patternProperties": {}, "minProperties": 1, "maxProperties": 1, "dependentRequired": {}, "dependencies": {}},
-    **{"unevaluatedProperties": False, "additionalItems": False, "$dynamicRef": "#a", "maxlength": 3, "$id": "urn:a"},
-}
-
-
-@pytest.mark.parametrize("keyword", UNSUPPORTED)
-def test_an_unsupported_keyword_is_refused_by_name_wherever_it_stands(keyword):
-    inner = {keyword: UNSUPPORTED[keyword]}
-    for schema in ({"properties": {"optional": {"items": inner}}}, {"anyOf": [INTEGER, {"allOf": [inner]}]}):
-        with pytest.raises(ValueError, match=f"keyword '{re.escape(keyword)}', which is not supported"):
-            Language("json_schema", schema)
-
-
 @pytest.mark.parametrize(
     ("kind", "value", "message"),
     [
@@ -211,22 +295,38 @@ def test_an_unsupported_keyword_is_refused_by_name_wherever_it_stands(keyword):
         ("choices", ["\ud800"], "not valid Unicode"),
         ("json_schema", {"type": "text"}, "invalid at type"),
         ("json_schema", {"properties": {"a": {"maxLength": -1}}}, "invalid at properties/a/maxLength"),
-        ("json_schema", {"pattern": "("}, "invalid at pattern"),
-        ("json_schema", {"pattern": "(?!a)"}, "pattern .* lookahead"),
-        ("json_schema", {"pattern": "a", "format": "uri"}, "pattern together with format"),
-        ("json_schema", {"pattern": "^a{4,}$", "maxLength": 3}, "no match of the pattern .* within maxLength"),
-        ("json_schema", {"format": "regex"}, "format 'regex'"),
-        ("json_schema", {"oneOf": [INTEGER, {"type": "number"}]}, "oneOf with alternatives that may overlap"),
-        ("json_schema", {"oneOf": [{"properties": {"a": INTEGER}}, {"properties": {"a": STRING}}]}, "oneOf"),
-        ("json_schema", {"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, "pattern twice"),
+        ("json_schema", {"pattern": "("}, "pattern '.' is invalid"),
+        ("json_schema", {"pattern": r"\p{Nope}"}, "is no Unicode property"),
+        ("json_schema", {"items": {"pattern": "(?<!a)b"}}, "pattern .* lookbehind, which is not supported"),
+        ("json_schema", {"pattern": r"(?<x>a)\k<x>"}, "backreference"),
+        (
+            "json_schema",
+            {"type": "string", "pattern": "^a{4,}$", "maxLength": 3},
+            "no match of the pattern .* within maxLength",
+        ),
+        ("json_schema", {"items": {"$dynamicRef": "#a"}}, r"keyword '\$dynamicRef', which is not supported"),
+        (
+            "json_schema",
+            {"type": "array", "items": {"type": "object"}, "uniqueItems": True, "minItems": 2},
+            "not supported.*uniqueItems",
+        ),
+        ("json_schema", {**STRING, "not": {"format": "date"}}, "not supported.* not,"),
+        ("json_schema", {**STRING, "minLength": 10**6}, "too many states: .*; lower or remove minLength, or give"),
+        ("regex", r"\w{900}", r"too many states: .*; lower the counted repeats, or start it with \(\?a\)"),
+        ("choices", [f"{i}" * 500 for i in range(200)], "too many states: .*; give fewer or shorter choices$"),
         ("json_schema", {"$ref": "other.json"}, r"\$ref 'other.json'"),
         ("json_schema", {"$ref": "#/$defs/lost"}, "leads nowhere"),
-        ("json_schema", {"$ref": "#"}, "matches nothing"),
+        ("json_schema", {"$ref": "#"}, "matches nothing: .* only to itself"),
         ("json_schema", False, "matches nothing"),
         ("json_schema", {"enum": []}, "matches nothing: no value of enum"),
         ("json_schema", {"type": "integer", "minimum": 0.2, "maximum": 0.8}, "matches nothing.*minimum and maximum"),
-        ("json_schema", {"properties": {"a": {"minItems": 2, "maxItems": 1}}, "required": ["a"]}, "'a': minItems"),
+        (
+            "json_schema",
+            {"type": "object", "properties": {"a": {"type": "array", "minItems": 2, "maxItems": 1}}, "required": ["a"]},
+            "'a': minItems",
+        ),
     ],
+    ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_refusals_name_the_cause(kind, value, message):
     with pytest.raises(ValueError, match=message):
@@ -236,11 +336,11 @@ def test_refusals_name_the_cause(kind, value, message):
 def test_tokens_lead_where_their_bytes_do():
     language, generator = Language("regex", "(ab|é{1,3}c)*[a-c]{0,2}"), random.Random(0)
     tokens = [bytes(generator.choices(b"abcd\xc3\xa9", k=generator.randint(1, 4))) for _ in range(300)] + [None]
-    automaton = from_bytes(language.table, language.final, tokens)
+    automaton = from_bytes(language.dfa, tokens)
     moves = {(source, which): target for source, which, target in automaton.edges.T.tolist()}
-    for start, (index, token) in itertools.product(range(len(language.final)), enumerate(tokens)):
+    for start, (index, token) in itertools.product(range(len(language.dfa.final)), enumerate(tokens)):
         state = start if token else -1
         for byte in token or b"":
-            state = language.table[state, byte] if state >= 0 else -1
+            state = language.dfa.table[state, byte] if state >= 0 else -1
         assert moves.get((start, automaton.token_class[index]), -1) == state
     assert len(np.unique(automaton.token_class)) < 40

@@ -1,7 +1,6 @@
 """Constraints as a user meets them: through `decode` and `Engine`, on random models."""
 
 import functools
-import importlib.util
 import json
 import pickle
 import random
@@ -15,6 +14,7 @@ import torch
 from support import BACKENDS, DATA, FAMILIES, Scripted, device_of, loaded, noise, random_prompts
 
 import dlmfast
+from dlmfast.automata import builds
 from dlmfast.sampling.policies import STEPWISE
 from dlmfast.utils.lru import LruCache
 
@@ -193,11 +193,42 @@ def test_a_block_too_long_for_its_automaton_is_refused():
 def test_equal_sources_are_built_once(monkeypatch):
     tokenizer = family("llada-tiny")[1]
     first = dlmfast.Constraint(tokenizer, json_schema=Person)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.delattr(builds, "_Build")
     assert dlmfast.Constraint(tokenizer, json_schema=json.dumps(SOURCES["json_schema"])) == first
     assert pickle.loads(pickle.dumps(first)) == first
-    with pytest.raises(ValueError, match=r"pip install 'dlmfast\[constraints\]'"):
-        dlmfast.Constraint(tokenizer, regex="not built before")
+
+
+def test_matches_says_what_the_tokens_can_spell():
+    constraint = dlmfast.Constraint([b"a", b"abc", b"cd", b"ab", None], regex="[a-e]{2,5}")
+    assert [constraint.matches(text) for text in ("abcd", "aabc", "a", "ae", "aaaaaa", "\ud800")] == [True] * 2 + [
+        False
+    ] * 4
+    with pytest.raises(ValueError, match="text must be a string"):
+        constraint.matches(b"aa")
+    tokenizer = family("llada-tiny")[1]
+    with pytest.warns(UserWarning, match="did you mean 'minLength'"):
+        constraint = dlmfast.Constraint(tokenizer, json_schema={"maxLength": 300, "minlength": 2})
+    assert [constraint.matches(f'"{"é" * length}"') for length in (0, 300, 301)] == [True, True, False]
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "policy": "threshold"}], ids=["greedy", "sampled"])
+def test_a_model_that_would_write_on_stops_at_max_length(options):
+    tokens = [b'"', b"a", b"aaaaaaa", b"[", b"]", b",", None, None]
+    schema = {"items": {"type": "string", "maxLength": 50}, "minItems": 2}
+    table = noise(41, 8) + torch.tensor([0, 2, 9, 0, 0, 0, 0, 0])
+    constraint = dlmfast.Constraint(tokens, json_schema=schema)
+    result = dlmfast.decode(Scripted(table), [0], 40, 8, mask_id=7, eos_id=6, constraint=constraint, seed=0, **options)
+    value = json.loads(b"".join(tokens[token] or b"" for token in result.tokens[0].tolist()))
+    jsonschema.validate(value, schema)
+    assert max(map(len, value)) >= 49
+
+
+def test_a_bound_out_of_reach_costs_nothing():
+    def bound(**lengths):
+        constraint = dlmfast.Constraint(family("llada-tiny")[1], json_schema={"type": "string", **lengths})
+        return constraint.bind(gen_length=256, block_length=32, vocab=None, mask_id=495)
+
+    assert bound(maxLength=1_000_000).cost(32) == bound().cost(32) < bound(maxLength=200).cost(32)
 
 
 def test_the_cache_drops_the_least_recently_used():

@@ -1,17 +1,16 @@
-"""The translation of regexes, which rests on `re`'s private parser, read back by `re` itself.
+"""The automata of regexes and patterns, which rest on `re`'s private parser, against `re` itself.
 
-This file needs only numpy, so it runs on a Python that torch and outlines-core do not support yet.
+This file needs only numpy, so it runs on a Python that torch does not support yet.
 """
 
 import itertools
 import json
-import math
 import random
 import re
 import sys
 
 import pytest
-from regex_support import LETTERS, REGEXES, random_pattern
+from regex_support import LETTERS, REGEXES, Language, random_pattern
 
 from dlmfast.automata import regex
 
@@ -22,35 +21,67 @@ def since(version, *values):
     return pytest.param(*values, marks=pytest.mark.skipif(sys.version_info < version, reason="newer syntax"))
 
 
-def read_back(translated):
-    """The translation differs from `re`'s syntax only in its escapes."""
-    return re.compile(re.sub(r"\\x\{(\w+)\}", lambda found: f"\\U{found[1]:0>8}", translated))
+def found(pattern, text, surely=True):
+    return regex.json_string(pattern, surely).accepts(json.dumps(text, ensure_ascii=False)[1:-1].encode())
 
 
 @pytest.mark.parametrize("pattern", [*REGEXES, since((3, 14), r"a+\z")])
-def test_a_translation_matches_what_the_regex_does(pattern):
-    translated = read_back(regex.whole_text(pattern))
-    assert list(filter(translated.fullmatch, TEXTS)) == list(filter(re.compile(pattern).fullmatch, TEXTS))
+def test_a_regex_matches_what_re_does(pattern):
+    language = Language("regex", pattern)
+    assert list(filter(language.accepts, TEXTS)) == list(filter(re.compile(pattern).fullmatch, TEXTS))
+    assert all(re.fullmatch(pattern, text) for text in language.samples(30))
 
 
-@pytest.mark.parametrize("pattern", ["a", "^a|b$", r"^[^a]\n?$", "(?i)^(a|b)+"])
+PATTERNS = [
+    *("a", "^a|b$", r"^[^a]\n?$", "(?i)^(a|b)+", "(^|b)a($|b)", "a?^b", "^a{2,40}$"),
+    *(
+        "^(?!^[ab]$)a?b?$",
+        "(?=.b)a",
+        "^(?=.{1,3}$)(?!.*bb)[ab]+",
+        "^(a(?!b))?[ab]$",
+        "^((?!ab).)*$",
+        "^(?:(?!aa)[ab])+$",
+    ),
+]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
 def test_a_json_string_holds_a_match(pattern):
-    translated = read_back(regex.json_string(pattern))
-    for text in (text for text in TEXTS if "\x1c" not in text and not text.endswith("\n")):
-        assert bool(translated.fullmatch(json.dumps(text, ensure_ascii=False)[1:-1])) == bool(re.search(pattern, text))
+    for text in ("".join(letters) for length in range(5) for letters in itertools.product('abA"é', repeat=length)):
+        assert found(pattern, text) == found(pattern, text, surely=False) == bool(re.search(pattern, text)), text
 
 
-def test_narrowed_repeats_keep_to_the_pattern_and_the_lengths():
-    generator, written = random.Random(1), 0
+@pytest.mark.parametrize(
+    ("pattern", "everywhere", "somewhere", "nowhere"),
+    [
+        ("^.$", "a\t😀", "\r\u2028\u2029", "\n"),
+        (r"^\S$", "aé", "\ufeff\x85", " \xa0\u3000"),
+        (r"^\s$", " \xa0\u3000", "\ufeff\x85", "a"),
+        (r"^\w$", "a_1", "é", "-"),
+        (r"^[\s\S]$", "\r\ufeff\x85", "", ""),
+        ("^a$", "a", ["a\n"], ""),
+        (r"^(?<x>[\w-.])[^]$", ["-\n", ".a"], "", [",a"]),
+        (r"^(\u{1F600}|\ud83d\ude01|\cJ|[]|[[])$", "😀😁\n[", "", "u"),
+    ],
+)
+def test_patterns_are_read_as_ecma_262_and_python_both_do(pattern, everywhere, somewhere, nowhere):
+    for texts, expected in ((everywhere, (True, True)), (somewhere, (False, True)), (nowhere, (False, False))):
+        for text in texts:
+            assert (found(pattern, text), found(pattern, text, surely=False)) == expected, text
+
+
+def test_a_pattern_beside_lengths_allows_the_strings_that_meet_both():
+    generator = random.Random(0)
     texts = ["".join(letters) for length in range(7) for letters in itertools.product("ab", repeat=length)]
-    for _ in range(60):
-        pattern = f"^{random_pattern(generator, 0)}$"
-        least, most = generator.randint(0, 4), generator.choice([4, 5, math.inf])
-        if (translated := regex.json_string(pattern, least, most)) is not None:
-            allowed = list(filter(read_back(translated).fullmatch, texts))
-            assert all(least <= len(text) <= most and re.search(pattern, text) for text in allowed), pattern
-            written += bool(allowed)
-    assert written > 45
+    for _ in range(40):
+        pattern = generator.choice(["^{}$", "^{}$", "^{}", "{}$", "{}"]).format(random_pattern(generator, 1))
+        least, most = generator.randint(0, 4), generator.choice([4, 5, 500])
+        string = {"type": ["string", "null"], "pattern": pattern, "minLength": least, "maxLength": most}
+        language = Language("json_schema", string)
+        for text in texts:
+            assert language.accepts(f'"{text}"') == bool(least <= len(text) <= most and re.search(pattern, text)), (
+                string
+            )
 
 
 @pytest.mark.parametrize(

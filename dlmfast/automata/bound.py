@@ -7,6 +7,7 @@ probabilities. All of a step's tokens come from one path, so a policy may commit
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -14,13 +15,13 @@ import torch
 
 from ..ops.buffers import BAD_LOGITS, readable
 from ..ops.interface import Backend
-from ..ops.paths import Graph
+from ..ops.paths import Counter, Graph
 from ..ops.token_classes import ClassScores, TokenClasses
 from ..sampling.sampler import Sampler
 from ..sampling.scores import BlockScores
 from ..utils.limits import MAX_CONSTRAINT_STATE_POSITIONS, MAX_CONSTRAINT_TRANSITION_POSITIONS
-from .automaton import UNREACHABLE, TokenAutomaton, sort_edges
-from .draw import draw_in_classes
+from .automaton import TokenAutomaton, sort_edges
+from .dfa import NO_LIMIT
 
 # Subtracted from the logit of a token that top-p or top-k drops. Were such tokens ruled out, no valid path might be
 # left. This way a path takes as few of them as it can.
@@ -28,6 +29,8 @@ DROPPED = 1000.0
 # Log-weights are held above this, and temperatures above the next, so that sums of log-weights keep their precision.
 LOWEST_WEIGHT = -1e12
 LOWEST_TEMPERATURE = 1e-6
+# The search under a counter follows about this many transitions at most, which sets how many counts it keeps a state.
+COUNTED_WORK = 1 << 24
 
 
 class BoundConstraint:
@@ -43,22 +46,25 @@ class BoundConstraint:
         banned_ids: tuple[int, ...],
     ) -> None:
         """`banned_ids` include the mask."""
+        if automaton.counted and automaton.edges[3].min() >= gen_length * int(automaton.edges[4].max()):
+            automaton = automaton.without_counter()  # no answer is long enough to reach a limit
         ending = _with_end_tokens(automaton, end_ids, banned_ids)
         self.gen_length, self.end_ids, self.banned_ids = gen_length, end_ids, banned_ids
         self.special_ids = automaton.special_ids - {*end_ids, *banned_ids}  # the answer's text must keep these
         self.classes = TokenClasses(ending.token_class)
-        source, edge_class, target = ending.edges
-        first_edge = np.searchsorted(source, np.arange(len(ending.final) + 1)).astype(np.int32)
-        self.graph = Graph(first_edge, edge_class, target)
-        self.distance = ending.distances()
+        self.graph = Graph(ending.first_edge, *ending.edges[1:3])
+        self.counter = Counter(*ending.edges[3:]) if ending.counted else None
+        self._counting_edges = int(ending.edges[5:].sum())
         self._check_vocabulary(vocab)
         _check_work(ending, "block_length", block_length)
-        if self.distance[0] == UNREACHABLE:
+        self._rises = ending.allowances()
+        lengths = self._rises[0, self._rises[1] == 0]
+        if not len(lengths):
             raise ValueError("every match of the constraint needs a token that is banned, the mask or an end token")
-        if self.distance[0] > gen_length:
+        self.shortest = int(lengths[0])
+        if self.shortest > gen_length:
             raise ValueError(
-                f"no match of the constraint fits in gen_length={gen_length}: "
-                f"the shortest needs {self.distance[0]} tokens"
+                f"no match of the constraint fits in gen_length={gen_length}: the shortest needs {self.shortest} tokens"
             )
         # Without an end token to fill up with, a match must be exactly as long as the answer.
         self.exact = None if set(end_ids) - set(banned_ids) else _finishing_exactly(ending, gen_length)
@@ -66,7 +72,18 @@ class BoundConstraint:
 
     def cost(self, positions: int) -> int:
         """A bound on the transitions that one step follows, in a block of so many positions."""
-        return len(self.graph.target) * positions
+        return (len(self.graph.target) + self._counting_edges * self.width(positions)) * positions
+
+    def width(self, positions: int) -> int:
+        """How many counts the search under the counter keeps for each state."""
+        if self.counter is None:
+            return 0
+        return max(2, min(COUNTED_WORK // (positions * max(self._counting_edges, 1)), self._counts))
+
+    @functools.cached_property
+    def _counts(self) -> int:
+        assert self.counter is not None
+        return int(self.counter.most[self.counter.most < NO_LIMIT].max(initial=0)) + 1
 
     def can_finish(self, backend: Backend, answer: np.ndarray, masked: np.ndarray, start: int, stop: int) -> bool:
         """Whether a valid answer begins with `answer[:stop]`. It has `masked` positions only from `start` on."""
@@ -76,11 +93,7 @@ class BoundConstraint:
             return False
         weights = np.zeros((stop - start, self.classes.count))
         weights[known], weights[known, classes[tokens]] = -math.inf, 0
-        state, finishing = (
-            backend.host.walk(self.graph, classes[answer[:start]]),
-            self.finishing(self.gen_length - stop),
-        )
-        return backend.host.best_path(self.graph, state, finishing, weights) is not None
+        return _Paths(self, backend.host, answer[:start], stop).best(weights) is not None
 
     def apply(
         self,
@@ -122,9 +135,13 @@ class BoundConstraint:
             result.confidence[at] = np.exp(-np.logaddexp(0, -log_odds))
         return result
 
-    def finishing(self, room: int) -> np.ndarray:
-        """The states from which `room` more tokens can complete a valid answer."""
-        return self.distance <= room if self.exact is None else self.exact[room]
+    def allowance(self, room: int) -> np.ndarray:
+        """For each state, the highest count from which `room` more tokens can complete a valid answer, or -1."""
+        if self.exact is not None:
+            return self.exact[room]
+        allowance = np.full(len(self.graph.first_edge) - 1, -1, np.int64)
+        np.maximum.at(allowance, *self._rises[1:, : np.searchsorted(self._rises[0], room, side="right")])
+        return allowance.astype(np.int32)
 
     def _check_vocabulary(self, vocab: int | None) -> None:
         if vocab is not None and len(self.classes.token_class) > vocab:
@@ -132,6 +149,45 @@ class BoundConstraint:
                 f"the constraint allows token {len(self.classes.token_class) - 1}, but the model has only {vocab} "
                 "tokens; build it with this model's tokenizer"
             )
+
+
+class _Paths:
+    """The paths of classes from the end of `before` to the position `stop`.
+
+    A counter seldom binds, and is dear to follow. So a path is first sought without it, and then checked.
+    """
+
+    def __init__(self, bound: BoundConstraint, host: Backend, before: np.ndarray, stop: int) -> None:
+        self.bound, self.host, self.before = bound, host, bound.classes.token_class[before]
+        self.start = host.walk(bound.graph, self.before)
+        self.allowance = bound.allowance(bound.gen_length - stop)
+        self.ends = (bound.graph, self.start, self.allowance >= 0)
+
+    def best(self, weights: np.ndarray) -> np.ndarray | None:
+        path = self.host.best_path(*self.ends, weights)
+        return path if path is None or self.fits(path) else self.best_that_fits(weights)
+
+    def draw(self, weights: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """A path, and a new random number for each position."""
+        drawn = self.host.draw_path(*self.ends, weights, uniform)
+        if drawn is None or self.fits(drawn[0]):
+            return drawn
+        # With Gumbel noise on the weights, the heaviest path is close to a draw, and exactly one inside a string.
+        random = np.random.default_rng(uniform.view(np.uint32))
+        path = self.best_that_fits(weights + random.gumbel(size=weights.shape))
+        return None if path is None else (path, random.random(len(uniform)))
+
+    def fits(self, path: np.ndarray) -> bool:
+        if self.bound.counter is None:
+            return True
+        state, count = self.host.walk_counting(self.bound.graph, self.bound.counter, np.append(self.before, path))
+        return state >= 0 and count <= self.allowance[state]
+
+    def best_that_fits(self, weights: np.ndarray) -> np.ndarray | None:
+        graph, counter, width = self.bound.graph, self.bound.counter, self.bound.width(len(weights))
+        assert counter is not None
+        start = self.host.walk_counting(graph, counter, self.before)
+        return self.host.best_counting_path(graph, counter, *start, self.allowance, weights, width)
 
 
 class _Step:
@@ -149,14 +205,16 @@ class _Step:
     ) -> None:
         self.bound, self.backend, self.masked, self.logits = bound, backend, masked, logits
         self.rows = torch.from_numpy(rows).to(logits.device)
-        self.classes, self.paths, self.each = bound.classes, backend.host, np.arange(len(rows))
+        self.classes, self.each = bound.classes, np.arange(len(rows))
         stop = first + len(masked)
         self.committed = self.classes.token_class[answer[first:stop][~masked]]
-        start = self.paths.walk(bound.graph, self.classes.token_class[answer[:first]])
-        if start < 0 or (self.committed < 0).any():
+        self.paths = _Paths(bound, backend.host, answer[:first], stop)
+        if self.paths.start < 0 or (self.committed < 0).any():
             raise RuntimeError("the answer holds a token that did not come from its constraint")
-        self.ends = (bound.graph, start, bound.finishing(bound.gen_length - stop))
-        self.scores = ClassScores.read(backend.score_classes(logits, self.rows, self.classes, 1.0))
+        self.scores: ClassScores  # at a scale of 1; `best` and `draw` read them
+
+    def read(self, logits: torch.Tensor, rows: torch.Tensor, scale: float) -> ClassScores:
+        return ClassScores.read(self.backend.score_classes(logits, rows, self.classes, scale))
 
     def weights(self, of_masked: np.ndarray) -> np.ndarray:
         """Log-weights [positions, classes]. Each path takes one from each position, so they need no normalising."""
@@ -166,7 +224,8 @@ class _Step:
         return weights
 
     def best(self) -> tuple[np.ndarray, np.ndarray] | None:
-        path = self.paths.best_path(*self.ends, self.weights(self.scores.best))
+        self.scores = self.read(self.logits, self.rows, 1.0)
+        path = self.paths.best(self.weights(self.scores.best))
         if path is None:
             return None
         chosen = self.each, path[self.masked]
@@ -174,18 +233,21 @@ class _Step:
 
     def draw(self, sampler: Sampler, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """Draws a path of classes, then each token within its class, with what is left of its random number."""
-        logits, rows, tempered, scale = self.logits, self.rows, self.scores, sampler.scale
+        logits, rows, scale = self.logits, self.rows, sampler.scale
         if sampler.filters:
             logits, rows = self.filtered(sampler), torch.arange(len(rows), device=rows.device)
-        if scale != 1 or logits is not self.logits:
-            tempered = ClassScores.read(self.backend.score_classes(logits, rows, self.classes, scale))
+            self.scores, tempered = self.read(self.logits, self.rows, 1.0), self.read(logits, rows, scale)
+        elif scale == 1:
+            self.scores = tempered = self.read(logits, rows, 1.0)
+        else:
+            self.scores, tempered = self.backend.score_classes_twice(logits, rows, self.classes, scale)
         numbers = np.zeros(len(self.masked))
         numbers[self.masked] = uniform
-        drawn = self.paths.draw_path(*self.ends, self.weights(tempered.log_sums(scale)), numbers)
+        drawn = self.paths.draw(self.weights(tempered.log_sums(scale)), numbers)
         if drawn is None:
             return None
         path, left = (array[self.masked] for array in drawn)
-        token = draw_in_classes(self.backend, logits, rows, self.classes, path, scale, left)
+        token = self.backend.draw_in_classes(logits, rows, self.classes, scale, tempered, path, left)
         return token.cpu().numpy(), self.logits[self.rows, token].double().cpu().numpy()
 
     def filtered(self, sampler: Sampler) -> torch.Tensor:
@@ -201,7 +263,8 @@ class _Step:
         """Of each token against all others at its position, over all valid paths."""
         path = np.zeros(len(self.masked), np.int32)
         path[self.masked], path[~self.masked] = self.classes.token_class[token], self.committed
-        class_odds = self.paths.class_odds(*self.ends, self.weights(self.scores.log_sums()), path)[self.masked]
+        weights = self.weights(self.scores.log_sums())
+        class_odds = self.backend.host.class_odds(*self.paths.ends, weights, path)[self.masked]
         # From here on, log-weights are relative to the best token of the chosen class.
         chosen = self.each, path[self.masked]
         own, rest = logit - self.scores.best[chosen], self.scores.rest[chosen].astype(np.float64)
@@ -222,21 +285,23 @@ def _with_end_tokens(automaton: TokenAutomaton, end_ids: tuple[int, ...], banned
     allowed = np.flatnonzero(token_class >= 0)
 
     final = np.append(automaton.final, True)
-    ending = np.stack(np.broadcast_arrays(np.flatnonzero(final), end_class, end_state), dtype=np.int32)
+    counter = (NO_LIMIT, 0, 0) if automaton.counted else ()
+    ending = np.stack(np.broadcast_arrays(np.flatnonzero(final), end_class, end_state, *counter), dtype=np.int32)
     edges = np.concatenate([automaton.edges, ending], axis=1)
     edges = edges[:, np.isin(edges[1], token_class[allowed])]
     return TokenAutomaton(token_class[: allowed.max(initial=-1) + 1], final, sort_edges(edges))
 
 
 def _finishing_exactly(automaton: TokenAutomaton, gen_length: int) -> np.ndarray:
-    """[n, state]: whether exactly n tokens lead from the state to a final one."""
+    """[n, state]: the state's allowance, if exactly n tokens must lead from it to a final one."""
     _check_work(automaton, "gen_length, with no end token,", gen_length)
-    source, _, target = automaton.edges
-    table = np.zeros((gen_length + 1, len(automaton.final)), bool)
-    table[0] = automaton.final
+    table = np.full((gen_length + 1, len(automaton.final)), -1, np.int32)
+    table[0, automaton.final] = NO_LIMIT
+    (leaving,) = np.diff(automaton.first_edge).nonzero()
     for room in range(gen_length):
-        table[room + 1, source[table[room, target]]] = True
-    if not table[gen_length, 0]:
+        offered = automaton.allowance_before(table[room], slice(None))
+        table[room + 1, leaving] = np.maximum.reduceat(offered, automaton.first_edge[leaving])
+    if table[gen_length, 0] < 0:
         raise ValueError(
             f"no match of the constraint has exactly gen_length={gen_length} tokens, and no end token can follow a "
             "shorter one; pass eos_id, and do not ban it"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
+import dataclasses
 import json
 import os
 import pickle
@@ -17,8 +17,7 @@ from typing import Any, TypeVar
 
 from ..utils import limits
 from ..utils.lru import LruCache
-from .automaton import too_large
-from .grammar import kind_of
+from .grammar import kind_of, too_large
 from .vocabulary import Vocabulary
 
 T = TypeVar("T")
@@ -46,7 +45,6 @@ def start(key: bytes, source: str, vocabulary: Vocabulary, finish: Callable[[Any
         if known is None:
             build = _running.get(key) or _waiting.get(key)
             if build is None:
-                _check_installed()
                 build = _waiting[key] = _Build(key, source, vocabulary)
             build.callers[future] = finish
             future.add_done_callback(build.leave)
@@ -54,12 +52,6 @@ def start(key: bytes, source: str, vocabulary: Vocabulary, finish: Callable[[Any
             return future
     _settle(future, finish, known)
     return future
-
-
-def _check_installed() -> None:
-    for module in ("outlines_core", "jsonschema"):
-        if importlib.util.find_spec(module) is None:
-            raise ValueError(f"constraints need {module}: pip install 'dlmfast[constraints]'")
 
 
 def _start_waiting() -> None:
@@ -126,18 +118,18 @@ class _Build:
                 self.child = child
                 if not self.callers:
                     child.kill()
-            output, stderr = child.communicate(pickle.dumps((self.source, self.vocabulary)))
+            vocabulary = dataclasses.replace(self.vocabulary)  # without what it has cached
+            output, stderr = child.communicate(pickle.dumps((self.source, vocabulary)))
         finally:
             os.close(lifeline)
             os.close(held)
         if not child.returncode:
             reply = pickle.loads(output)
             return " ".join(reply.splitlines()) if isinstance(reply, str) else reply
-        kind, errors = kind_of(json.loads(self.source)), stderr.decode(errors="replace").strip()
+        grammar, errors = json.loads(self.source), stderr.decode(errors="replace").strip()
         if child.returncode == -signal.SIGXCPU:
-            return str(too_large(kind, f"building it passed the time limit of {limits.MAX_CONSTRAINT_SECONDS} s"))
-        if "MemoryError" in errors or "memory allocation" in errors:
-            megabytes = limits.MAX_CONSTRAINT_MEMORY >> 20
-            return str(too_large(kind, f"building it passed the memory limit of {megabytes} MB"))
+            return too_large(grammar, f"building it passed the time limit of {limits.MAX_CONSTRAINT_SECONDS} s")
+        if "MemoryError" in errors:
+            return too_large(grammar, f"building it passed the memory limit of {limits.MAX_CONSTRAINT_MEMORY >> 20} MB")
         cause = errors.splitlines()[-1] if errors else f"status {child.returncode}"
-        raise ValueError(f"the automaton of the {kind} could not be built: {cause:.200}")
+        raise ValueError(f"the automaton of the {kind_of(grammar)} could not be built: {cause:.200}")

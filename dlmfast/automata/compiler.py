@@ -1,4 +1,4 @@
-"""Builds a constraint's automaton. It runs in a process of its own, because outlines-core cannot be interrupted."""
+"""Builds a constraint's automaton. It runs in a process of its own, whose time and memory can be limited."""
 
 from __future__ import annotations
 
@@ -6,24 +6,28 @@ import contextlib
 import dataclasses
 import fcntl
 import json
+import math
 import os
 import pickle
 import resource
 import select
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
-import outlines_core
 
 from ..utils import limits
-from . import regex
-from .automaton import UNREACHABLE, TokenAutomaton, from_bytes, too_large
-from .grammar import Grammar, kind_of
+from . import characters, dfa, drafts, regex
+from .automaton import Built, TokenAutomaton, from_bytes
+from .depth import DEPTHS, Depth, estimate
+from .dfa import Dfa, TooLarge
+from .grammar import Grammar, kind_of, too_large
+from .schema import Writer
 from .vocabulary import Vocabulary
 
-# The tokens that outlines-core is given: each byte, the end token that it asks for, and "##".
-END, OPENING = 256, 257
+T = TypeVar("T")
 
 
 def main(lifeline: int) -> None:
@@ -49,7 +53,8 @@ def main(lifeline: int) -> None:
         return
     source, vocabulary = pickle.load(sys.stdin.buffer)
     grammar = json.loads(source)
-    reply: TokenAutomaton | str
+    sys.setrecursionlimit(5_000)  # each level of a schema takes about ten calls
+    reply: Built | str
     try:
         reply = build(grammar, vocabulary)
     except RecursionError:
@@ -59,17 +64,99 @@ def main(lifeline: int) -> None:
     pickle.dump(reply, sys.stdout.buffer)
 
 
-def build(grammar: Grammar, vocabulary: Vocabulary) -> TokenAutomaton:
-    kind = kind_of(grammar)
-    table, final = byte_automaton(kind, to_regex(grammar))
-    if vocabulary.drops_first_space:
-        table, final = _skip_first_space(table, final)
-    named = {} if kind == "json_schema" else _named_tokens(table, vocabulary)
-    automaton = from_bytes(table, final, [named.get(index, token) for index, token in enumerate(vocabulary.tokens)])
-    _check_size(kind, automaton.edges.shape[1], "transitions", limits.MAX_CONSTRAINT_TRANSITIONS)
-    if automaton.distances()[0] == UNREACHABLE:
-        raise ValueError(f"the {kind} matches nothing that this tokenizer's tokens can spell")
-    return dataclasses.replace(automaton, special_ids=frozenset(named))
+def build(grammar: Grammar, vocabulary: Vocabulary) -> Built:
+    def over_tokens(language: Dfa) -> TokenAutomaton:
+        if vocabulary.drops_first_space:
+            language = _skip_first_space(language)
+        named = {} if "json_schema" in grammar else _named_tokens(language.table, vocabulary)
+        automaton = from_bytes(language, [named.get(index, token) for index, token in enumerate(vocabulary.tokens)])
+        return dataclasses.replace(automaton, special_ids=frozenset(named))
+
+    automaton, warnings = fit(grammar, over_tokens)
+    if 0 not in automaton.allowances()[1]:
+        raise ValueError(f"the {kind_of(grammar)} matches nothing that this tokenizer's tokens can spell")
+    return Built(automaton, tuple(warnings))
+
+
+def fit(grammar: Grammar, finish: Callable[[Dfa], T]) -> tuple[T, list[str]]:
+    """What `finish` makes of the grammar's automaton, at the greatest depth that is not too large; and warnings."""
+    translator = _Translator(grammar)
+    error, failed = TooLarge.states(), math.inf
+    for depth in DEPTHS if translator.schemas else DEPTHS[-1:]:
+        # A build takes far longer than an estimate, so a depth is tried only if it promises to differ from the last.
+        expected = sum(estimate(schema, depth) for schema in translator.schemas.values())
+        last_chance = depth is DEPTHS[-1] and failed == math.inf
+        if not last_chance and expected > depth.states * min(1, 0.7 * failed):
+            continue
+        try:
+            language, warnings = translator.translate(depth)
+            return finish(language), warnings
+        except TooLarge as raised:
+            error, failed = raised.with_traceback(None), expected / depth.states
+    raise ValueError(too_large(grammar, str(error)))
+
+
+class _Translator:
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar = grammar
+        self.warnings: list[str] = []
+        self.schemas: dict[str, drafts.Schema] = {}  # by their JSON, since parallel calls name each tool's twice
+        for name, kind, value in _leaves(grammar):
+            if kind == "json_schema" and (key := json.dumps(value)) not in self.schemas:
+                with _naming(name):
+                    self.schemas[key], warnings = drafts.read(value)
+                self.warnings += [name + warning for warning in warnings]
+
+    def translate(self, depth: Depth) -> tuple[Dfa, list[str]]:
+        writer = Writer(depth)
+        language = self.automaton(self.grammar, writer)
+        if len(language) > depth.states:
+            raise TooLarge(f"it has {len(language):,} states, above the limit of {depth.states:,}")
+        pruning = f"the json_schema is so large that answers nest only {depth.nesting} levels deep"
+        return language, self.warnings + [pruning] * writer.pruned
+
+    def automaton(self, grammar: Grammar, writer: Writer, name: str = "") -> Dfa:
+        ((kind, value),) = grammar.items()
+        if kind == "named":
+            return self.automaton(value[1], writer, f"{name}{value[0]}: ")
+        if kind in ("sequence", "either", "repeat"):
+            parts = [self.automaton(part, writer, name) for part in ([value] if kind == "repeat" else value)]
+            whole = dfa.union(parts) if kind == "either" else dfa.concatenate(*parts)
+            return dfa.minimise(dfa.repeat(whole) if kind == "repeat" else whole)
+        with _naming(name):
+            if kind == "json_schema":
+                return dfa.minimise(writer.whole(self.schemas[json.dumps(value)]))
+            return _of_text(kind, value)
+
+
+def _of_text(kind: str, value: Any) -> Dfa:
+    if kind == "choices":
+        return dfa.minimise(dfa.texts(map(characters.encode, value)))
+    if kind == "until":
+        tagged = dfa.concatenate(regex.whole_text("(?s).*"), dfa.texts([characters.encode(value)]))
+        return dfa.minimise(dfa.trim(Dfa.of(np.where(tagged.final[:, None], -1, tagged.table), tagged.final)))
+    if regex.whole_text(value).empty:
+        raise ValueError(f"the regex {value!r:.80} matches nothing: its language is empty")
+    return regex.whole_text(value)
+
+
+def _leaves(grammar: Grammar, name: str = "") -> Iterator[tuple[str, str, Any]]:
+    ((kind, value),) = grammar.items()
+    if kind == "named":
+        yield from _leaves(value[1], f"{name}{value[0]}: ")
+    elif kind in ("sequence", "either", "repeat"):
+        for part in [value] if kind == "repeat" else value:
+            yield from _leaves(part, name)
+    else:
+        yield name, kind, value
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}{error}") from error
 
 
 def _named_tokens(table: np.ndarray, vocabulary: Vocabulary) -> dict[int, bytes]:
@@ -87,67 +174,9 @@ def _named_tokens(table: np.ndarray, vocabulary: Vocabulary) -> dict[int, bytes]
     return {index: spelling for index, spelling in vocabulary.special if is_named(spelling)}
 
 
-def to_regex(grammar: Grammar) -> str:
-    ((kind, value),) = grammar.items()
-    if kind == "json_schema":
-        from . import schema  # importing jsonschema takes longer than building most regexes
-
-        return schema.to_regex(value)
-    if kind == "named":
-        try:
-            return to_regex(value[1])
-        except ValueError as error:
-            raise ValueError(f"{value[0]}: {error}") from error
-    if kind in ("sequence", "either"):
-        return ("|" if kind == "either" else "").join(f"(?:{to_regex(part)})" for part in value)
-    if kind == "repeat":
-        return f"(?:{to_regex(value)})*"
-    if kind == "until":
-        first, *rest = map(regex.literal, value)
-        if first in rest:
-            raise ValueError(f"the closing tag {value!r:.60} repeats its first character, which is not supported")
-        broken = [f"{''.join(rest[:i])}(?:[^{first}{each}][^{first}]*)?" for i, each in enumerate(rest)]
-        return f"[^{first}]*" + (f"(?:{first}{regex.either(broken)})*" if rest else "") + regex.literal(value)
-    pattern = regex.whole_text(value) if kind == "regex" else regex.either(map(regex.literal, value))
-    if pattern is None:
-        raise ValueError(f"the {kind} {value!r:.80} matches nothing: its language is empty")
-    return pattern
-
-
-def byte_automaton(kind: str, pattern: str) -> tuple[np.ndarray, np.ndarray]:
-    """The next state [states, 256] or -1, and which states are final. State 0 is the start."""
-    # outlines-core builds a searcher, which drops the alternatives of lower priority once one has matched. So `\z`
-    # delays every match to the end, or `a|ab` would lose "ab". The empty alternative matches at once, which drops the
-    # search for later starts and its many states. Our automaton starts after "##": a searcher reports a match one
-    # byte late, so it takes two bytes to leave that empty match behind.
-    alphabet = outlines_core.Vocabulary(END, {bytes([byte]): [byte] for byte in range(END)} | {b"##": [OPENING]})
-    try:
-        index = outlines_core.Index(rf"##(?:{pattern})\z|", alphabet)
-    except ValueError as error:
-        raise ValueError(f"the {kind} is too large or too deeply nested for outlines-core: {error!s:.100}") from error
-    transitions = index.get_transitions()
-    table = np.full((len(transitions), OPENING + 1), -1, np.int32)
-    states = [transitions[index.get_initial_state()][OPENING]]
-    number = {states[0]: 0}
-    for row, state in enumerate(states):  # the list grows as states are found
-        moves = transitions[state]
-        for target in sorted(set(moves.values())):
-            if target not in number:
-                number[target] = len(states)
-                states.append(target)
-        table[row, list(moves)] = [number[target] for target in moves.values()]
-    _check_size(kind, len(states), "states", limits.MAX_CONSTRAINT_STATES)
-    return table[: len(states), :END], table[: len(states), END] >= 0
-
-
-def _skip_first_space(table: np.ndarray, final: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _skip_first_space(language: Dfa) -> Dfa:
     """Adds a new start, from which a space leads to the old one."""
-    moved = np.where(table >= 0, table + 1, table)
-    table = np.concatenate([moved[:1], moved])
+    rows = np.append(0, np.arange(len(language)))
+    table = (language.table + (language.table >= 0))[rows]
     table[0, ord(" ")] = 1
-    return table, np.concatenate([final[:1], final])
-
-
-def _check_size(kind: str, count: int, unit: str, limit: int) -> None:
-    if count > limit:
-        raise too_large(kind, f"it has {count:,} {unit}, above the limit of {limit:,}")
+    return Dfa(table, language.final[rows], language.limit[rows], language.counts[rows])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
+import warnings
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from . import builds
-from .automaton import TokenAutomaton
+from .automaton import Built
 from .grammar import Grammar, from_arguments, to_json
 from .vocabulary import read_vocabulary
 
@@ -35,13 +37,24 @@ class Constraint:
 
     def _start(self, tokenizer: Any, grammar: Grammar) -> Future[Constraint]:
         vocabulary = read_vocabulary(tokenizer)
-        self._source, self._eos_id = to_json(grammar), vocabulary.eos_id
+        self._source, self._vocabulary = to_json(grammar), vocabulary
         self._key = hashlib.sha256(vocabulary.digest + self._source.encode()).digest()
         return builds.start(self._key, self._source, vocabulary, self._finish)
 
-    def _finish(self, automaton: TokenAutomaton) -> Constraint:
-        self._automaton = automaton
+    def _finish(self, built: Built) -> Constraint:
+        self._automaton, self._warnings = built
         return self
+
+    def matches(self, text: str) -> bool:
+        """Whether an answer could be exactly this text, if `gen_length` is long enough."""
+        if not isinstance(text, str):
+            raise ValueError(f"text must be a string, not {type(text).__name__}")
+        vocabulary, spelled = self._vocabulary, text.encode(errors="surrogatepass")
+        named = {spelling: token for token, spelling in vocabulary.special if token in self._automaton.special_ids}
+        spellings = [b" " + spelled] if vocabulary.drops_first_space else []
+        spellings += [] if spellings and text.startswith(" ") else [spelled]
+        ids = ChainMap(vocabulary.ids, named) if named else vocabulary.ids
+        return any(self._automaton.spells(each, ids, vocabulary.longest) for each in spellings)
 
     @property
     def source(self) -> Grammar:
@@ -61,7 +74,8 @@ class Constraint:
         """The engine's view of this constraint for one request. ValueError if the request can have no valid answer."""
         from .bound import BoundConstraint
 
-        ends = tuple(sorted(set(end_ids))) or (() if self._eos_id is None else (self._eos_id,))
+        eos_id = self._vocabulary.eos_id
+        ends = tuple(sorted(set(end_ids))) or (() if eos_id is None else (eos_id,))
         settings = (gen_length, min(block_length, gen_length), vocab, ends, tuple(sorted({mask_id, *banned_ids})))
         key = hashlib.sha256(self._key + repr(settings).encode()).digest()
         bound = builds.cache.get(key)
@@ -90,8 +104,11 @@ def start_build(tokenizer: Any, grammar: Grammar) -> Future[Constraint]:
 
 
 def wait(future: Future[Constraint]) -> Constraint:
-    """An interrupt also ends the build."""
+    """Also gives the constraint's warnings. An interrupt ends the build."""
     try:
-        return future.result()
+        constraint = future.result()
     finally:
         future.cancel()
+    for message in constraint._warnings:
+        warnings.warn(message, stacklevel=3)
+    return constraint

@@ -5,7 +5,9 @@ A grammar is a dict with one key, its kind. Building one checks the arguments' t
 
 from __future__ import annotations
 
+import inspect
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ from ..utils.files import check_nesting, parse_json, too_deep
 
 Grammar = dict[str, Any]
 ARGUMENTS = ("regex", "json_schema", "choices")
+COSTLY_KEYWORDS = ("minLength", "minItems", "minProperties", "uniqueItems", "pattern", "format", "multipleOf", "oneOf")
 
 
 def from_arguments(regex: Any = None, json_schema: Any = None, choices: Any = None) -> Grammar:
@@ -64,6 +67,21 @@ def kind_of(grammar: Grammar) -> str:
     return kind if kind in ARGUMENTS else "constraint"
 
 
+def too_large(grammar: Grammar, cause: str) -> str:
+    """A refusal, whose advice names only what the grammar holds."""
+    kind, source = kind_of(grammar), json.dumps(grammar)
+    advice = []
+    if kind != "choices":
+        keywords = [keyword for keyword in COSTLY_KEYWORDS if f'"{keyword}": ' in source]
+        advice += [f"lower or remove {', '.join(keywords)}"] if keywords else []
+        advice += ["lower the counted repeats"] if re.search(r"\{\d*,?\d+,?\}", source) else []
+    if kind == "regex" and re.search(r"\\[wdWD]", source) and "(?a" not in source:
+        advice.append(r"start it with (?a), so that \w and \d are ASCII")
+    smaller = {"choices": "give fewer or shorter choices", "json_schema": "give it fewer properties and definitions"}
+    advice.append(smaller.get(kind, "make it simpler"))
+    return f"the {kind} needs an automaton with too many states: {cause}; {', or '.join(advice)}"
+
+
 def to_json(grammar: Grammar) -> str:
     kind = kind_of(grammar)
     try:
@@ -85,12 +103,26 @@ def _read_regex(regex: Any) -> str:
 
 def _read_schema(schema: Any) -> Any:
     if hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
+        schema = _of_model(schema)
     elif isinstance(schema, str | bytes):
         schema = parse_json(schema, "the json_schema")
     if not isinstance(schema, Mapping | bool):
         raise ValueError(f"json_schema must be a dict, its JSON text or a pydantic model, not {type(schema).__name__}")
     return schema
+
+
+def _of_model(model: Any) -> Any:
+    """By default, pydantic's schema lets a Decimal be any string."""
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class WithDecimals(GenerateJsonSchema):
+        def get_decimal_pattern(self, schema: Any) -> str:
+            return self.build_decimal_pattern(schema)
+
+    # A model that overrides the method may have a generator of its own.
+    parameter = inspect.signature(model.model_json_schema).parameters.get("schema_generator")
+    is_default = parameter is not None and parameter.default is GenerateJsonSchema
+    return model.model_json_schema(**{"schema_generator": WithDecimals} if is_default else {})
 
 
 def _read_choices(choices: Any) -> list[str]:

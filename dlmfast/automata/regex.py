@@ -1,24 +1,31 @@
-"""Respells a regex of Python's `re` in the dialect that outlines-core compiles, with the same matches.
-
-The two dialects disagree on what `\\w`, `\\s` and a case-insensitive letter match, so every set of characters is
-written out as the ranges that `re` itself accepts. A result of None stands for a regex that matches nothing.
-"""
+"""The automaton of a regex of Python's `re`, or of a JSON schema's pattern. Both are read by the parser of `re`."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import importlib
+import itertools
 import json
-import math
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+from . import characters, dfa, ecma
+from .characters import ALL, SURROGATES, span
+from .dfa import EMPTY_TEXT, NOTHING, Dfa
 
-from .lengths import REPEATS, narrow, parser, width
+parser = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
+
+Node = tuple[Any, Any]  # a kind and its value, as the parser gives them
+# What may follow a place in a pattern: if that place is the start of the text, and if it is not.
+Rest = tuple[Dfa, Dfa]
 
 CATEGORIES = {"DIGIT": r"\d", "NOT_DIGIT": r"\D", "SPACE": r"\s", "NOT_SPACE": r"\S", "WORD": r"\w", "NOT_WORD": r"\W"}
+REPEATS = ("MAX_REPEAT", "MIN_REPEAT")  # greedy or lazy, the full matches are the same
+ONE_CHARACTER = ("LITERAL", "NOT_LITERAL", "IN", "ANY")
+ASSERTIONS = ("AT", "ASSERT", "ASSERT_NOT", "FAILURE")
 UNSUPPORTED = {
     "ASSERT": "a lookahead or lookbehind",
     "ASSERT_NOT": "a lookahead or lookbehind",
@@ -29,149 +36,242 @@ UNSUPPORTED = {
     "POSSESSIVE_REPEAT": "a possessive quantifier",
     "AT": r"a word boundary (\b, \B), or an anchor (^, $) that is not at an end",
 }
-# The characters that a JSON string holds only as an escape, and that have a short one.
-JSON_ESCAPED = '"\\\b\f\n\r\t'
+# A repeat that holds a lookahead or an anchor is written out, up to this many times.
+MOST_ASSERTING_REPEATS = 8
 
 
-def literal(text: str) -> str:
-    if found := re.search(r"[\ud800-\udfff]", text):
-        raise ValueError(f"{text!r:.60} is not valid Unicode, at character {found.start() + 1}")
-    return "".join(each if each.isascii() and each.isalnum() else _escape(ord(each)) for each in text)
-
-
-def either(options: Iterable[str | None]) -> str | None:
-    possible = [option for option in options if option is not None]
-    return f"(?:{'|'.join(possible)})" if possible else None
-
-
-def whole_text(pattern: str) -> str | None:
+@functools.cache
+def whole_text(pattern: str) -> Dfa:
     """The texts that `re.fullmatch` accepts."""
-    return _Translator(pattern, in_json=False).translate("")
+    try:
+        parsed = parser.parse(pattern)
+    except (re.error, OverflowError, ValueError) as error:
+        raise ValueError(f"the regex {pattern!r:.80} is invalid: {error}") from error
+    try:
+        return _Python().sequence(list(parsed), parsed.state.flags, first=True, last=True)
+    except NotImplementedError as error:
+        raise ValueError(f"the regex {pattern!r:.80} has {error}, which is not supported") from None
 
 
-def json_string(pattern: str, least: int = 0, most: float = math.inf) -> str | None:
-    """The JSON strings, without their quotes, in whose value `re.search` finds the pattern, as JSON Schema asks.
+@functools.cache
+def json_string(pattern: str, surely: bool = True) -> Dfa:
+    """The JSON strings, without their quotes, in whose value the pattern is found.
 
-    Their values have from `least` to `most` characters.
+    Validators differ: some read `\\d`, `\\w`, `\\s`, `.` and `$` as ECMA-262 does, and some as Python does. These are
+    the strings that all accept if `surely`, and else those that any accepts.
     """
-    translator = _Translator(pattern, in_json=True)
-    any_length = translator.translate(f"{_characters('.', re.DOTALL, True)}*")
-    nodes = list(translator.parsed)
-    if least <= width(nodes)[0] and most == math.inf:
-        return any_length
-    # Text of limited length on both sides of a match would need too many states, so only one side gets any.
-    anything = list(parser.parse("(?s:.*)"))
-    if not _has_anchor(nodes, "AT_END"):
-        nodes = nodes + anything
-    elif not _has_anchor(nodes, "AT_BEGINNING"):
-        nodes = anything + nodes
-    narrowed = narrow(nodes, least, most)
-    return None if narrowed is None else translator.sequence(narrowed, translator.parsed.state.flags, "", "")
+    try:
+        parsed = parser.parse(ecma.respell(pattern))
+        return _Pattern(surely).search(list(parsed), parsed.state.flags)
+    except (re.error, OverflowError, ValueError) as error:
+        raise ValueError(f"the pattern {pattern!r:.80} is invalid: {getattr(error, 'msg', error)}") from error
+    except NotImplementedError as error:
+        raise ValueError(f"the pattern {pattern!r:.80} has {error}, which is not supported") from None
+    except dfa.TooLarge as error:
+        advice = "lower its counted repeats, or anchor it with ^ and $"
+        raise ValueError(f"the pattern {pattern!r:.80} needs too many states: {error}; {advice}") from None
 
 
-class _Translator:
-    def __init__(self, pattern: str, in_json: bool) -> None:
-        self.name, self.in_json = f"{'pattern' if in_json else 'regex'} {pattern!r:.80}", in_json
-        try:
-            self.parsed = parser.parse(pattern)
-        except (re.error, OverflowError, ValueError) as error:
-            raise ValueError(f"the {self.name} is invalid: {error}") from error
+def counting(character: Dfa, most: int) -> Dfa:
+    """Up to `most` characters, by the automaton's counter."""
+    any_number = dfa.minimise(dfa.repeat(character))
+    limit = any_number.limit.clip(max=min(most, dfa.NO_LIMIT - 1))
+    return dataclasses.replace(any_number, limit=limit, counts=any_number.final)
 
-    def translate(self, padding: str) -> str | None:
-        return self.sequence(list(self.parsed), self.parsed.state.flags, padding, padding)
 
-    def sequence(self, nodes: list[Any], flags: int, before: str | None, after: str | None) -> str | None:
-        """`before` and `after` are what may stand beside nodes at an end of the pattern, and None elsewhere."""
-        while before is not None and nodes and _is_anchor(nodes[0], "AT_BEGINNING"):
-            nodes, before = nodes[1:], ""
-        while after is not None and nodes and _is_anchor(nodes[-1], "AT_END"):
-            nodes, after = nodes[:-1], ""
-        if not nodes:
-            return before or after or ""
-        last = len(nodes) - 1
-        parts = [
-            self.node(str(kind), value, flags, before if i == 0 else None, after if i == last else None)
-            for i, (kind, value) in enumerate(nodes)
-        ]
-        return None if None in parts else "".join(map(str, parts))
+class _Python:
+    """Translates nodes without assertions. `first` and `last` say that they stand at that end of the whole regex."""
 
-    def node(self, kind: str, value: Any, flags: int, before: str | None, after: str | None) -> str | None:
-        if kind == "BRANCH":
-            return either(self.sequence(list(branch), flags, before, after) for branch in value[1])
-        if kind == "SUBPATTERN":
-            _, added, removed, inner = value
-            removed |= re.ASCII if added & re.UNICODE else 0
-            return self.sequence(list(inner), (flags | added) & ~removed, before, after)
+    def sequence(self, nodes: list[Node], flags: int, first: bool = False, last: bool = False) -> Dfa:
+        while first and nodes and _anchor(nodes[0]) == "BEGINNING":
+            nodes = nodes[1:]
+        while last and nodes and _anchor(nodes[-1]) == "END":
+            nodes = nodes[:-1]
+        parts = []
+        for literal, group in itertools.groupby(enumerate(nodes), lambda each: _is_literal(each[1], flags)):
+            if literal:
+                parts.append(self.texts([[node for _, node in group]]))
+            else:
+                parts += [self.node(node, flags, first and i == 0, last and i == len(nodes) - 1) for i, node in group]
+        return parts[0] if len(parts) == 1 else dfa.minimise(dfa.concatenate(*parts))
+
+    def node(self, node: Node, flags: int, first: bool, last: bool) -> Dfa:
+        kind, value = str(node[0]), node[1]
         if kind in UNSUPPORTED:
-            raise ValueError(f"the {self.name} has {UNSUPPORTED[kind]}, which is not supported")
+            raise NotImplementedError(UNSUPPORTED[kind])
+        if kind == "BRANCH":
+            if all(_is_literal(each, flags) for branch in value[1] for each in branch):
+                return dfa.minimise(self.texts(value[1]))
+            return dfa.minimise(dfa.union(self.sequence(list(branch), flags, first, last) for branch in value[1]))
+        if kind == "SUBPATTERN":
+            return self.sequence(list(value[3]), _group_flags(value, flags), first, last)
+        if kind in REPEATS:
+            most = None if value[1] == parser.MAXREPEAT else value[1]
+            return dfa.minimise(dfa.repeat(self.sequence(list(value[2]), flags), value[0], most))
+        return self.character(node, flags)
 
-        # Whether a repeat is greedy or lazy, its full matches are the same.
-        body = self.repeat(flags, *value) if kind in REPEATS else self.one_character(kind, value, flags)
-        return None if body is None else f"{before or ''}{body}{after or ''}"
+    def texts(self, options: list[list[Node]]) -> Dfa:
+        return dfa.texts(self.spell("".join(chr(code) for _, code in option)) for option in options)
 
-    def repeat(self, flags: int, least: int, most: int, inner: Any) -> str | None:
-        body = self.sequence(list(inner), flags, None, None)
-        if body is None:
-            return None if least else ""
-        return f"(?:{body}){{{least},{'' if most == parser.MAXREPEAT else most}}}"
+    def spell(self, text: str) -> bytes:
+        return characters.encode(text)
 
-    def one_character(self, kind: str, value: Any, flags: int) -> str | None:
-        if kind == "LITERAL" and not flags & re.IGNORECASE:
-            return literal(json.dumps(chr(value), ensure_ascii=False)[1:-1] if self.in_json else chr(value))
-        if kind == "ANY":
-            return _characters(".", flags & re.DOTALL, self.in_json)
-        items = {"IN": value, "LITERAL": [(kind, value)], "NOT_LITERAL": [("NEGATE", None), ("LITERAL", value)]}[kind]
-        members = "".join(_set_member(str(item), argument) for item, argument in items)
-        return _characters(f"[{members}]", flags & (re.IGNORECASE | re.ASCII), self.in_json)
-
-
-def _is_anchor(node: Any, name: str) -> bool:
-    return str(node[0]) == "AT" and str(node[1]) in (name, f"{name}_STRING")
+    def character(self, node: Node, flags: int) -> Dfa:
+        return characters.in_utf8(_members(node, flags, in_ecma=False))
 
 
-def _has_anchor(nodes: list[Any], name: str) -> bool:
-    """Whether the anchor stands anywhere in the nodes, their groups or their alternatives."""
-    groups = [value[3] for kind, value in nodes if str(kind) == "SUBPATTERN"]
-    groups += [branch for kind, value in nodes if str(kind) == "BRANCH" for branch in value[1]]
-    return any(_is_anchor(node, name) for node in nodes) or any(_has_anchor(list(group), name) for group in groups)
+class _Pattern(_Python):
+    """Adds anchors anywhere and lookahead. These depend on all that follows them, so it works from the right."""
+
+    def __init__(self, surely: bool) -> None:
+        self.surely, self.any_character = surely, characters.in_json(ALL)
+        self.anything = _anything()
+
+    def spell(self, text: str) -> bytes:
+        return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="backslashreplace")
+
+    def character(self, node: Node, flags: int) -> Dfa:
+        python, ecma_262 = (_members(node, flags, in_ecma) for in_ecma in (False, True))
+        if self.surely:
+            return characters.in_json(python & ecma_262)
+        # Unicode's letters would take hundreds of states, and all that is not ASCII takes eight.
+        return characters.in_json(
+            python | ecma_262 | (span(0x80, sys.maxunicode) if (python ^ ecma_262).bit_count() > 99 else 0)
+        )
+
+    def search(self, nodes: list[Node], flags: int) -> Dfa:
+        if self.surely and list(map(_anchor, nodes)) == ["BEGINNING", None, "END"] and str(nodes[1][0]) in REPEATS:
+            least, most, body = nodes[1][1]
+            if len(body) == 1 and str(body[0][0]) in ONE_CHARACTER and most != parser.MAXREPEAT:
+                character = self.character(body[0], flags)
+                return dfa.intersect(dfa.repeat(character, least), counting(character, most))
+        at_start, later = self.before(nodes, flags, (self.anything, self.anything))
+        return dfa.minimise(dfa.union([at_start, dfa.concatenate(self.any_character, self.anything, later)]))
+
+    def before(self, nodes: list[Node], flags: int, rest: Rest) -> Rest:
+        for asserts, group in itertools.groupby(reversed(nodes), _asserts):
+            if asserts:
+                for node in group:
+                    rest = self.asserting(node, flags, rest)
+                continue
+            part, (at_start, later) = self.sequence(list(group)[::-1], flags), rest
+            joined = dfa.minimise(dfa.concatenate(part, later))
+            if at_start is later or not part.final[0]:
+                rest = joined, joined
+            else:
+                rest = dfa.union([at_start, dfa.concatenate(dfa.subtract(part, EMPTY_TEXT), later)]), joined
+        return rest
+
+    def asserting(self, node: Node, flags: int, rest: Rest) -> Rest:
+        kind, value = str(node[0]), node[1]
+        if kind == "FAILURE":
+            return NOTHING, NOTHING
+        if kind == "SUBPATTERN":
+            return self.before(list(value[3]), _group_flags(value, flags), rest)
+        if kind == "BRANCH":
+            return _either([self.before(list(branch), flags, rest) for branch in value[1]])
+        if kind in REPEATS:
+            return self.repeated(value[0], value[1], value[2], flags, rest)
+        if kind == "AT":
+            if _anchor(node) is None or (flags & re.MULTILINE and not self.surely):
+                raise NotImplementedError(r"a word boundary (\b, \B), or an anchor under (?m)")
+            if _anchor(node) == "BEGINNING":
+                return rest[0], NOTHING
+            ends = EMPTY_TEXT if self.surely else dfa.texts([b"", rb"\n"])
+            return _each(dfa.intersect, rest, (ends, ends))
+        if kind not in ASSERTIONS or value[0] < 0:
+            raise NotImplementedError("a lookbehind" if kind in ASSERTIONS else UNSUPPORTED[kind])
+        reader = self if kind == "ASSERT" else _Pattern(not self.surely)
+        ahead = reader.before(list(value[1]), flags, (self.anything, self.anything))
+        return _each(dfa.intersect if kind == "ASSERT" else dfa.subtract, rest, ahead)
+
+    def repeated(self, least: int, most: int, body: Any, flags: int, rest: Rest) -> Rest:
+        if most <= MOST_ASSERTING_REPEATS:
+            counted = [rest]
+            for _ in range(most):
+                counted.append(self.before(list(body), flags, counted[-1]))
+            return _either(counted[least:])
+        while len(body) == 1 and str(body[0][0]) == "SUBPATTERN":
+            body, flags = body[0][1][3], _group_flags(body[0][1], flags)
+        kinds = [str(kind) for kind, _ in body]
+        if len(kinds) != 2 or kinds[0] != "ASSERT_NOT" or kinds[1] not in ONE_CHARACTER or body[0][1][0] < 0:
+            raise NotImplementedError("a lookahead or an anchor inside a repeat")
+        # The idiom ((?!word).)*. A text is taken out if the word starts within any run that the rest can follow.
+        character = self.character(body[1], flags)
+        word = _Pattern(not self.surely).before(list(body[0][1][1]), flags, (self.anything, self.anything))
+        ends_the_text = dfa.subtract(rest[0], dfa.texts([b"", rb"\n"])).empty
+        if word[0] is not word[1] or rest[0] is not rest[1] or not ends_the_text:
+            raise NotImplementedError("a lookahead inside a repeat that does not end the pattern")
+        run = dfa.repeat(character, least, None if most == parser.MAXREPEAT else most)
+        spoilt = dfa.concatenate(self.anything, dfa.subtract(word[0], rest[0]))
+        clean = dfa.subtract(dfa.concatenate(run, rest[0]), spoilt)
+        return clean, clean
 
 
-def _set_member(kind: str, value: Any) -> str:
+@functools.cache
+def _anything() -> Dfa:
+    return dfa.minimise(dfa.repeat(characters.in_json(ALL)))
+
+
+def _each(operation: Any, one: Rest, two: Rest) -> Rest:
+    at_start = dfa.minimise(operation(one[0], two[0]))
+    return at_start, at_start if one[0] is one[1] and two[0] is two[1] else dfa.minimise(operation(one[1], two[1]))
+
+
+def _either(options: list[Rest]) -> Rest:
+    return functools.reduce(functools.partial(_each, lambda *pair: dfa.union(pair)), options)
+
+
+def _asserts(node: Node) -> bool:
+    return str(node[0]) in ASSERTIONS or any(map(_asserts, _inside(node)))
+
+
+def _inside(node: Node) -> Iterator[Node]:
+    kind, value = str(node[0]), node[1]
+    groups = value[1] if kind == "BRANCH" else [value[-1]] if kind in ("SUBPATTERN", *REPEATS) else []
+    return itertools.chain.from_iterable(groups)
+
+
+def _anchor(node: Node) -> str | None:
+    name = str(node[1]).removeprefix("AT_").removesuffix("_STRING") if str(node[0]) == "AT" else None
+    return name if name in ("BEGINNING", "END") else None
+
+
+def _is_literal(node: Node, flags: int) -> bool:
+    return str(node[0]) == "LITERAL" and not flags & re.IGNORECASE and not 0xD800 <= node[1] <= 0xDFFF
+
+
+def _group_flags(group: Any, flags: int) -> int:
+    _, added, removed, _ = group
+    return (flags | added) & ~(removed | (re.ASCII if added & re.UNICODE else 0))
+
+
+def _members(node: Node, flags: int, in_ecma: bool) -> int:
+    """The set of characters that a node of one character matches."""
+    kind, value = str(node[0]), node[1]
+    if kind == "ANY":
+        return ALL if flags & re.DOTALL else ecma.DOT if in_ecma else ALL & ~characters.among("\n")
+    given = {"IN": value, "LITERAL": [(kind, value)], "NOT_LITERAL": [("NEGATE", None), ("LITERAL", value)]}[kind]
+    items = [(str(item), argument) for item, argument in given]
+    if flags & re.IGNORECASE and not in_ecma:
+        return characters.matching(f"[{''.join(itertools.starmap(_spelling, items))}]", flags & (re.I | re.ASCII))
+    members = 0
+    for item, argument in items:
+        if item == "CATEGORY" and in_ecma:
+            name = str(argument).removeprefix("CATEGORY_")
+            members |= ecma.CATEGORIES[name] if name in ecma.CATEGORIES else ALL & ~ecma.CATEGORIES[name[4:]]
+        elif item == "CATEGORY":
+            members |= characters.matching(_spelling(item, argument), flags & re.ASCII)
+        elif item != "NEGATE":
+            members |= span(*argument) if item == "RANGE" else 1 << argument
+    if flags & re.IGNORECASE:
+        members |= (members & span(0x41, 0x5A)) << 32 | (members & span(0x61, 0x7A)) >> 32
+    return (ALL & ~members if items[0][0] == "NEGATE" else members) & ~SURROGATES
+
+
+def _spelling(kind: str, value: Any) -> str:
     if kind == "NEGATE":
         return "^"
     if kind == "CATEGORY":
         return CATEGORIES[str(value).removeprefix("CATEGORY_")]
     return "-".join(f"\\U{code:08x}" for code in (value if kind == "RANGE" else [value]))
-
-
-@functools.cache
-def _characters(one: str, flags: int, in_json: bool) -> str | None:
-    """What `one`, a regex of one character, matches."""
-    member = _members(one, flags)
-    member[0xD800:0xE000] = False  # surrogates, which UTF-8 cannot hold
-    escapes = []
-    if in_json:
-        # Validators read \d and \w as ASCII (JavaScript's) or as Unicode (Python's). Take what both accept.
-        member &= _members(one, flags | re.ASCII)
-        escapes = [literal(json.dumps(each)[1:-1]) for each in JSON_ESCAPED if member[ord(each)]]
-        member[[*range(0x20), *map(ord, JSON_ESCAPED)]] = False
-    bounds = np.flatnonzero(np.diff(member, prepend=False, append=False)).reshape(-1, 2)
-    ranges = "".join(f"{_escape(first)}-{_escape(stop - 1)}" for first, stop in bounds.tolist())
-    return either([f"[{ranges}]" if ranges else None, *escapes])
-
-
-def _members(one: str, flags: int) -> np.ndarray:
-    member = np.zeros(sys.maxunicode + 1, bool)
-    for run in re.finditer(f"{one}+", _all_characters(), flags):
-        member[run.start() : run.end()] = True
-    return member
-
-
-@functools.cache
-def _all_characters() -> str:
-    """Each character stands at the index of its code point."""
-    return np.arange(sys.maxunicode + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
-
-
-def _escape(code: int) -> str:
-    return f"\\x{{{code:x}}}"

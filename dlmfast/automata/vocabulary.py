@@ -27,8 +27,17 @@ class Vocabulary:
 
     @functools.cached_property
     def digest(self) -> bytes:
-        """Tells vocabularies apart in a cache key, without keeping them alive."""
+        """Tells vocabularies apart in a cache key."""
         return hashlib.sha256(pickle.dumps((self.tokens, self.eos_id, self.drops_first_space, self.special))).digest()
+
+    @functools.cached_property
+    def ids(self) -> dict[bytes, int]:
+        """A token for each spelling."""
+        return {token: index for index, token in enumerate(self.tokens) if token}
+
+    @functools.cached_property
+    def longest(self) -> int:
+        return max(map(len, [*self.ids, *(spelling for _, spelling in self.special)]), default=0)
 
 
 _known: weakref.WeakKeyDictionary[Any, tuple[Any, Vocabulary]] = weakref.WeakKeyDictionary()

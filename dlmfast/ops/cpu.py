@@ -18,7 +18,7 @@ from .buffers import DicoMachine, SamplerInput, SamplerOutput
 from .int8 import ROTATION, Quantized
 from .interface import Backend
 from .rules import Rule
-from .token_classes import TokenClasses
+from .token_classes import ClassScores, TokenClasses
 
 
 @functools.cache
@@ -61,8 +61,29 @@ class CpuBackend(Backend):
     def score_classes(
         self, logits: torch.Tensor, rows: torch.Tensor, classes: TokenClasses, scale: float
     ) -> torch.Tensor:
-        tables = classes.members, classes.first_member, classes.dominant, len(classes.token_class), classes.skipped
-        return torch.from_numpy(self._call(_native.score_classes, logits, rows, *tables, scale))
+        return torch.from_numpy(self._call(_native.score_classes, logits, rows, classes.arrays, scale, False))
+
+    def score_classes_twice(
+        self, logits: torch.Tensor, rows: torch.Tensor, classes: TokenClasses, scale: float
+    ) -> tuple[ClassScores, ClassScores]:
+        planes = self._call(_native.score_classes, logits, rows, classes.arrays, scale, True)
+        scaled = ClassScores.read(torch.from_numpy(planes[:3]))
+        return scaled._replace(rest=planes[3]), scaled
+
+    def draw_in_classes(
+        self,
+        logits: torch.Tensor,
+        rows: torch.Tensor,
+        classes: TokenClasses,
+        scale: float,
+        scores: ClassScores,
+        chosen: np.ndarray,
+        uniform: np.ndarray,
+    ) -> torch.Tensor:
+        best, rest, best_token = (field[np.arange(len(chosen)), chosen] for field in scores)
+        point = uniform * (1 + np.exp(rest.astype(np.float64)))
+        token = self._call(_native.draw_in_classes, logits, rows, classes.arrays, scale, chosen, best, point)
+        return torch.from_numpy(np.where(token < 0, best_token, token)).long()
 
     def linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if onednn.is_emulated(weight.dtype):
@@ -126,6 +147,8 @@ class CpuBackend(Backend):
         return self._rowwise(_native.swiglu, packed.shape[1] // 2, int8, packed.contiguous())
 
     walk = staticmethod(_native.walk)
+    walk_counting = staticmethod(_native.walk_counting)
+    best_counting_path = staticmethod(_native.best_counting_path)
     best_path = staticmethod(_native.best_path)
     draw_path = staticmethod(_native.draw_path)
     class_odds = staticmethod(_native.class_odds)

@@ -14,9 +14,9 @@ from . import paths, rules, scores
 from .attention import Attend, TorchAttention
 from .buffers import BLANK, NOT_MASKED, DicoMachine, SamplerInput, SamplerOutput
 from .int8 import Matrix, Quantized
-from .paths import Graph
+from .paths import Counter, Graph
 from .rules import Rule
-from .token_classes import TokenClasses, score_classes
+from .token_classes import ClassScores, TokenClasses, draw_in_classes, score_classes
 
 # Logits widened at a time, so that the float64 temporaries stay small. A GPU needs larger pieces to stay busy.
 PIECE = {"cpu": 1 << 16, "cuda": 1 << 22}
@@ -99,6 +99,26 @@ class Backend:
     ) -> torch.Tensor:
         """Reads the `rows` of logits [M, V] once, for a constraint. `ClassScores.read` unpacks the result."""
         return score_classes(logits, rows, classes, scale)
+
+    def score_classes_twice(
+        self, logits: torch.Tensor, rows: torch.Tensor, classes: TokenClasses, scale: float
+    ) -> tuple[ClassScores, ClassScores]:
+        """At a scale of 1, and at this one."""
+        plain, scaled = (ClassScores.read(self.score_classes(logits, rows, classes, each)) for each in (1.0, scale))
+        return plain, scaled
+
+    def draw_in_classes(
+        self,
+        logits: torch.Tensor,
+        rows: torch.Tensor,
+        classes: TokenClasses,
+        scale: float,
+        scores: ClassScores,
+        chosen: np.ndarray,
+        uniform: np.ndarray,
+    ) -> torch.Tensor:
+        """For each of the `rows`, a token of its `chosen` class, by its `uniform` number. `scores` are at `scale`."""
+        return draw_in_classes(self.decide, logits, rows, classes, chosen, scale, uniform)
 
     # A transformer's layer. Activations are [T, width], for the T tokens of a pass. With `int8`, an operation returns
     # its result quantised for the product that follows; the kernels do that without writing the floats.
@@ -240,6 +260,21 @@ class Backend:
 
     def walk(self, graph: Graph, classes: np.ndarray) -> int:
         return paths.walk(graph, classes)
+
+    def walk_counting(self, graph: Graph, counter: Counter, classes: np.ndarray) -> tuple[int, int]:
+        return paths.walk_counting(graph, counter, classes)
+
+    def best_counting_path(
+        self,
+        graph: Graph,
+        counter: Counter,
+        start: int,
+        count: int,
+        allowance: np.ndarray,
+        weights: np.ndarray,
+        width: int,
+    ) -> np.ndarray | None:
+        return paths.best_counting_path(graph, counter, start, count, allowance, weights, width)
 
     def best_path(self, graph: Graph, start: int, finishing: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
         return paths.best_path(graph, start, finishing, weights)

@@ -24,6 +24,14 @@ class Graph(NamedTuple):
         return np.repeat(np.arange(len(self.first_edge) - 1), np.diff(self.first_edge))
 
 
+class Counter(NamedTuple):
+    """For each edge, in int32: the highest count that may take it. After it, the count is `added + kept * count`."""
+
+    most: np.ndarray
+    added: np.ndarray
+    kept: np.ndarray  # 0 or 1
+
+
 def walk(graph: Graph, classes: np.ndarray) -> int:
     """The state that these classes lead to from state 0, or -1."""
     state = 0
@@ -34,6 +42,51 @@ def walk(graph: Graph, classes: np.ndarray) -> int:
             return -1
         state = int(targets[0])
     return state
+
+
+def walk_counting(graph: Graph, counter: Counter, classes: np.ndarray) -> tuple[int, int]:
+    """The state and the count that these classes lead to from state 0 and a count of 0, or -1 and 0."""
+    state = count = 0
+    for each in classes:
+        first, stop = graph.first_edge[state : state + 2]
+        edges = first + np.flatnonzero(graph.edge_class[first:stop] == each)
+        if not len(edges) or count > counter.most[edges[0]]:
+            return -1, 0
+        state, count = int(graph.target[edges[0]]), int(counter.added[edges[0]] + counter.kept[edges[0]] * count)
+    return state, count
+
+
+def best_counting_path(
+    graph: Graph, counter: Counter, start: int, count: int, allowance: np.ndarray, weights: np.ndarray, width: int
+) -> np.ndarray | None:
+    """The heaviest path that obeys the counter, and ends with at most its last state's `allowance`.
+
+    A path to a state is dropped if another is as heavy and has counted no more. If over `width` are left, they are
+    thinned evenly. That can lose the heaviest path, but the lowest count stays, so a path is found if there is one.
+    """
+    fronts: dict[int, list[tuple[int, float, tuple[int, ...]]]] = {start: [(count, 0.0, ())]}
+    for row in weights.tolist():
+        offers: dict[int, list[tuple[int, float, tuple[int, ...]]]] = {}
+        for state in sorted(fronts):
+            edges = slice(*graph.first_edge[state : state + 2])
+            for each, target, most, added, kept in zip(
+                *(array[edges].tolist() for array in (*graph[1:], *counter)), strict=True
+            ):
+                offers.setdefault(target, []).extend(
+                    (added + kept * count, weight + row[each], (*path, each))
+                    for count, weight, path in fronts[state]
+                    if count <= most
+                )
+        fronts = {}
+        for state, offered in offers.items():
+            front = fronts[state] = []
+            for offer in sorted(offered, key=lambda offer: (offer[0], -offer[1])):
+                if offer[1] > (front[-1][1] if front else -math.inf):
+                    front.append(offer)
+            if len(front) > width:
+                front[:] = [front[i * (len(front) - 1) // (width - 1)] for i in range(width)]
+    ends = [offer for state in sorted(fronts) for offer in fronts[state] if offer[0] <= allowance[state]]
+    return np.array(max(ends, key=lambda offer: offer[1])[2], np.int32) if ends else None
 
 
 def best_path(graph: Graph, start: int, finishing: np.ndarray, weights: np.ndarray) -> np.ndarray | None:

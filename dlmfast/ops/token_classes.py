@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from .buffers import Banned
+from .buffers import Banned, SamplerInput, SamplerOutput
 
 
 class ClassTables(NamedTuple):
@@ -38,6 +39,11 @@ class TokenClasses:
     @functools.cached_property
     def outside_dominant(self) -> Banned:
         return Banned(tuple(self.skipped.tolist()))
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, int, int, np.ndarray]:
+        """As the C++ takes them."""
+        return self.members, self.first_member, self.dominant, len(self.token_class), self.skipped
 
     def on(self, device: torch.device) -> ClassTables:
         if device not in self._tables:
@@ -87,3 +93,40 @@ def score_classes(logits: torch.Tensor, rows: torch.Tensor, classes: TokenClasse
         token = token.masked_fill(best == -math.inf, -1).int().view(torch.float32)
         packed[:, start : start + size] = torch.stack([best.float(), rest.float(), token])
     return packed
+
+
+def draw_in_classes(
+    decide: Callable[[SamplerInput], SamplerOutput],
+    logits: torch.Tensor,
+    rows: torch.Tensor,
+    classes: TokenClasses,
+    chosen: np.ndarray,
+    scale: float,
+    uniform: np.ndarray,
+) -> torch.Tensor:
+    """The definition of `Backend.draw_in_classes`, through the back end's own sampler."""
+    device = logits.device
+    numbers = torch.from_numpy(uniform).to(device)
+    token = torch.empty(len(rows), dtype=torch.int64, device=device)
+
+    if len(dominant := np.flatnonzero(chosen == classes.dominant)):
+        # To copy out a class that holds most tokens would cost ten times the draw, so the others are banned instead.
+        at = torch.from_numpy(dominant).to(device)
+        inputs = SamplerInput(
+            logits[None, :, : len(classes.token_class)],
+            source=rows[at][None],
+            banned=classes.outside_dominant,
+            scale=scale,
+            uniform=numbers[at][None],
+        )
+        token[at] = decide(inputs).token[0]
+
+    if len(others := np.flatnonzero(chosen != classes.dominant)):
+        at, members = torch.from_numpy(others).to(device), classes.on(device).members
+        spans = [slice(*classes.first_member[which : which + 2]) for which in chosen[others]]
+        gathered = logits.new_full((len(spans), max(span.stop - span.start for span in spans)), -math.inf)
+        for line, row, span in zip(gathered, rows[at].tolist(), spans, strict=True):
+            torch.index_select(logits[row], 0, members[span], out=line[: span.stop - span.start])
+        index = decide(SamplerInput(gathered[None], scale=scale, uniform=numbers[at][None])).token
+        token[at] = members[index[0] + index.new_tensor([span.start for span in spans])].long()
+    return token

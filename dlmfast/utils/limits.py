@@ -22,7 +22,7 @@ MAX_CONSTRAINT_SECONDS = 5
 MAX_CONSTRAINT_MEMORY = 1 << 30
 # States of a constraint's automaton, and its transitions on classes of tokens.
 MAX_CONSTRAINT_STATES = 50_000
-MAX_CONSTRAINT_TRANSITIONS = 4_000_000
+MAX_CONSTRAINT_TRANSITIONS = 8_000_000
 # Those two times the positions of a block. They bound the memory and the time of one step.
 MAX_CONSTRAINT_STATE_POSITIONS = 1 << 24
 MAX_CONSTRAINT_TRANSITION_POSITIONS = 1 << 28

@@ -171,6 +171,42 @@ void test_paths(const Automaton& automaton, double size, bool whole) {
   test_class_odds(paths, all, tolerance);
 }
 
+// With a width that holds every count, the path is the heaviest that obeys the counter. With less, it still obeys.
+void test_counter(const Automaton& automaton) {
+  const size_t edges = automaton.target.size();
+  Ints most(edges), added(edges), kept(edges), allowance(automaton.states()), edge_of(automaton.states() * 4);
+  for (size_t edge = 0; edge < edges; edge++)
+    most[edge] = rng() % 4 ? rng() % 8 : kMaxCount, added[edge] = rng() % 4, kept[edge] = rng() % 4 > 0;
+  for (int32_t state = 0; state < automaton.states(); state++) {
+    allowance[state] = automaton.finishing[state] ? rng() % 12 : -1;
+    for (int32_t edge = automaton.first_edge[state]; edge < automaton.first_edge[state + 1]; edge++)
+      edge_of[state * automaton.classes() + automaton.edge_class[edge]] = edge;
+  }
+  std::vector<double> weights((1 + rng() % 5) * automaton.classes());
+  for (double& weight : weights) weight = rng() % 8 ? uniform() : -INFINITY;
+  const Paths paths = automaton.paths(0, weights);
+  const Counter counter{most.data(), added.data(), kept.data()};
+  std::vector<Path> obeying;
+  long double heaviest = -INFINITY;
+  for (const Path& path : all_paths(automaton, paths)) {
+    int32_t state = 0, count = 0;
+    for (size_t i = 0; i < path.edges.size() && state >= 0; i++) {
+      const int32_t edge = edge_of[path.edges[i]];
+      state = count > most[edge] ? -1 : automaton.target[edge];
+      count = added[edge] + kept[edge] * count;
+    }
+    const Counted end = walk_counting(paths.graph, counter, path.classes.data(), paths.positions);
+    CHECK(end.state == state && (state < 0 || end.count == count));
+    if (state >= 0 && count <= allowance[state]) obeying.push_back(path), heaviest = std::max(heaviest, path.weight);
+  }
+  for (int width : {2, 20}) {
+    Ints classes(paths.positions);
+    CHECK(best_counting_path(paths, counter, 0, allowance.data(), width, classes.data()) == !obeying.empty());
+    const Path* chosen = find(obeying, classes);
+    CHECK(obeying.empty() || (chosen && (width == 2 || near(chosen->weight, heaviest, 1e-12))));
+  }
+}
+
 // As many positions as the binding takes, at the extreme weights. Class 0 leads to the heaviest path, and class 1 to
 // the lightest; class 2 weighs 0 and would cross from one to the other.
 void test_the_longest_paths(bool heavy_finishes) {
@@ -229,6 +265,8 @@ Classes random_classes(int vocab, int32_t count, double share, int32_t dominant)
 struct ClassScores {
   std::vector<float> best, rest;
   Ints token;
+  std::vector<float> plain_rest{};
+  Ints drawn{};  // for each row, from the class whose number is the row's, by the point 0.5
 };
 
 using Rows = std::vector<std::vector<float> >;
@@ -245,7 +283,18 @@ ClassScores score(const Classes& classes, const Rows& rows, Dtype dtype, float s
   job.members = classes.members.data(), job.first_member = classes.first_member.data();
   job.dominant = classes.dominant, job.skipped = classes.skipped.data(), job.skipped_count = classes.skipped.size();
   job.best = out.best.data(), job.rest = out.rest.data(), job.token = out.token.data();
+  out.plain_rest.resize(size), out.drawn.resize(rows.size());
+  job.plain_rest = out.plain_rest.data();
   score_classes(job, target, threads);
+  std::vector<ClassDraw> draws;
+  for (size_t row = 0; row < rows.size(); row++) {
+    const int32_t which = row % classes.count;
+    draws.push_back({which, out.best[row * classes.count + which], 0.5});
+  }
+  job.token = out.drawn.data();
+  draw_in_classes(job, draws.data(), target, threads);
+  for (size_t row = 0; row < rows.size(); row++)
+    CHECK(out.drawn[row] == -1 || classes.of_token.at(out.drawn[row]) == draws[row].which);
   return out;
 }
 
@@ -283,13 +332,16 @@ Rows random_rows(int count, int vocab) {
 
 void test_score_classes(const Classes& classes, int count, float scale) {
   const Rows rows = random_rows(count, classes.of_token.size());
-  const ClassScores expected = define(classes, rows, scale);
+  const ClassScores expected = define(classes, rows, scale), plain = define(classes, rows, 1);
   const auto close = [](float a, float b) { return near(a, b, std::isinf(b) ? 0 : 1e-5 * (1 + std::abs(b))); };
   for (const std::string& target : simd_targets()) {
     for (Dtype dtype : {Dtype::fp32, Dtype::fp16, Dtype::bf16}) {
       const ClassScores out = score(classes, rows, dtype, scale, target, 3);
       CHECK(out.best == expected.best && out.token == expected.token);
       CHECK(std::equal(out.rest.begin(), out.rest.end(), expected.rest.begin(), close));
+      CHECK(std::equal(out.plain_rest.begin(), out.plain_rest.end(), plain.rest.begin(), close));
+      for (int row = 0; row < count; row++)
+        CHECK((out.drawn[row] < 0) == (expected.token[row * classes.count + row % classes.count] < 0));
     }
   }
 }
@@ -318,6 +370,7 @@ int main() {
   for (int trial = 0; trial < 1500; trial++) {
     const Automaton automaton = random_automaton();
     test_walk(automaton);
+    test_counter(automaton);
     // Paths differ by a little, by more than a double's range, and by as much as the binding allows.
     for (double size : {2.0, 2000.0, kMaxLogWeight}) test_paths(automaton, size, trial % 2);
   }
