@@ -402,6 +402,30 @@ TARGETS = [
             gpu("constraint", "ten fields", dtype="bfloat16"),
         )
     ),
+    *(
+        Target(
+            f"The added time of {step}, over the same budget",
+            cpu("constraint", case, dtype="float32"),
+            lambda seconds, variant=variant: seconds[variant] / (3 * seconds["score"] + 1e-3),
+            "<=",
+            1,
+            limit=limit,
+        )
+        for step, case, variant, limit in (
+            (
+                "a sampled step under a ten-field schema",
+                "ten fields",
+                "sampled",
+                "It sums the logits at two scales, and reads half of them again to draw.",
+            ),
+            (
+                "a step under `maxLength`",
+                "maxLength",
+                "dlmfast",
+                "Tokens of each length form a class, so all logits are gathered, and none read in place.",
+            ),
+        )
+    ),
     Target(
         "The engine's own CPU time for a step at batch 1",
         cpu("engine", "host time"),

@@ -63,6 +63,7 @@ def test_the_space_that_decode_drops_is_no_part_of_a_match():
     for choice, least in (("yes", 1), ("é", 1), (" yes", 2)):
         constraint = dlmfast.Constraint(tokenizer, choices=[choice])
         assert constraint.bind(gen_length=4, block_length=4, vocab=None, mask_id=999).shortest == least
+        assert constraint.matches(choice) and not constraint.matches(f" {choice}")
 
 
 @pytest.mark.parametrize(

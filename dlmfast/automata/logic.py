@@ -89,6 +89,19 @@ class Case:
         distinct = {identity(value): value for value in min(lists, key=len)}.values()
         return [value for value in distinct if all(holds(part, value) for part in self.parts)]
 
+    @functools.cached_property
+    def tags(self) -> dict[str, list[Any]]:
+        """The required properties whose values are listed."""
+        listed = {name: Case().plus(*self.of_property(name)).listed() for name in self.required()}
+        return {name: values for name, values in listed.items() if values is not None}
+
+    def rules_out(self, schema: Schema) -> bool:
+        """Whether a tag already keeps every object of this case from meeting the schema, as in most uses of oneOf."""
+        return any(map(self.rules_out, schema.get("allOf", ()))) or any(
+            not any(holds(schema["properties"][name], value, surely=False) for value in self.tags[name])
+            for name in self.tags.keys() & schema.get("properties", ())
+        )
+
     def required(self) -> dict[str, None]:
         return dict.fromkeys(itertools.chain(*self.each("required")))
 

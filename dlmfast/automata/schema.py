@@ -110,11 +110,10 @@ class Writer:
                 yield from self.options(goal, rest.plus(option), kind)
         elif kind is None:
             meant = case.meant_kinds()
-            outcomes = [outcome for each in meant for outcome in _first(self.options(goal, case, each))]
+            outcomes = [outcome for each in meant for outcome in self.options_of_kind(goal, case, each)]
             if all(isinstance(outcome, NoValue) for outcome in outcomes):
-                outcomes += [
-                    one for each in case.kinds() if each not in meant for one in _first(self.options(goal, case, each))
-                ]
+                others = [each for each in case.kinds() if each not in meant]
+                outcomes += [outcome for each in others for outcome in self.options_of_kind(goal, case, each)]
             yield from outcomes
         elif case.excluded:
             rest = dataclasses.replace(case, excluded=case.excluded[1:])
@@ -130,6 +129,15 @@ class Writer:
                 yield self.of_kind(case, kind)
             except NoValue as error:
                 yield error
+
+    def options_of_kind(self, goal: Goal, case: Case, kind: str) -> Iterator[Outcome]:
+        if kind == "object" and case.excluded:
+            case = dataclasses.replace(case, excluded=tuple(each for each in case.excluded if not case.rules_out(each)))
+        found = 0
+        for outcome in self.options(goal, case, kind):
+            yield outcome
+            if (found := found + (not isinstance(outcome, NoValue))) == MOST_CASES:
+                return
 
     def is_possible(self, way: Schema, case: Case) -> bool:
         """Rules out early a violation that asks for a property which can have no value."""
@@ -152,14 +160,6 @@ class Writer:
         if kind in ("object", "array"):
             return objects.write(self, case) if kind == "object" else arrays.write(self, case)
         return scalars.string(case) if kind == "string" else scalars.number(case)
-
-
-def _first(outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
-    found = 0
-    for outcome in outcomes:
-        yield outcome
-        if (found := found + (not isinstance(outcome, NoValue))) == MOST_CASES:
-            return
 
 
 def _clash(case: Case) -> NoValue | None:
