@@ -40,6 +40,7 @@ def main(lifeline: int) -> None:
     for which, cap in caps.items():
         with contextlib.suppress(ValueError):  # the limit is lower already, or macOS does not offer it
             resource.setrlimit(which, (cap, resource.getrlimit(which)[1]))
+    os.nice(5)  # so that builds leave most of the processor to a server's engine
     # The signals that end this process may have been ignored or blocked by the parent.
     for ending in (signal.SIGXCPU, signal.SIGIO):
         signal.signal(ending, signal.SIG_DFL)
