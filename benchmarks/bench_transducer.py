@@ -1,11 +1,7 @@
-"""`TransducedLM`'s own time for a byte, and GPT-2's bits per byte. It downloads openai-community/gpt2.
-
-The cases with the Penn Treebank normaliser need pynini.
-"""
+"""`TransducedLM`'s own time for a byte, and GPT-2's bits per byte. It downloads openai-community/gpt2."""
 
 import itertools
 import math
-import runpy
 import time
 from pathlib import Path
 
@@ -25,21 +21,12 @@ PARAGRAPH = (
     "in a week, and nobody knew why."
 )
 LONG_TEXT = " ".join([PARAGRAPH] * 3)
+TREEBANK = Path(__file__).parent.parent / "tests/data/penn_treebank.fst.txt.gz"
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
     return transformers.AutoTokenizer.from_pretrained(GPT2)
-
-
-@pytest.fixture(scope="module")
-def normaliser(tmp_path_factory):
-    """The file of the example script's transducer, and a function that applies it."""
-    pynini = pytest.importorskip("pynini")
-    fst = runpy.run_path(str(Path(__file__).parent.parent / "scripts/penn_treebank.py"))["build"]()
-    path = tmp_path_factory.mktemp("fst") / "ptb.txt"
-    path.write_text(fst.print())
-    return path, lambda text: pynini.shortestpath(pynini.escape(text) @ fst).string()
 
 
 class RandomModel:
@@ -84,15 +71,24 @@ def test_bytes(keep, tiny, tokenizer, vocab):
     report(keep, f"{vocab} tokens", values)
 
 
+def test_a_long_text(keep, tiny):
+    """With so few tokens the search is cheap, and whatever grows with the text shows."""
+    tokens, text = [b"a", b"b", b"c", b"ab", b"bc", None], b"abc" * (3 if tiny else 333)
+    # The short text is timed ten times over, in turn with the long one, so that a drift affects both alike.
+    short = itertools.chain.from_iterable(byte_times(tokens, text) for _ in range(10))
+    long, short = np.mean(list(zip(byte_times(tokens, text * 10), short, strict=True)), 0)
+    report(keep, "6 tokens, 10,000 bytes", {"byte": long, "short text": short})
+
+
 @pytest.mark.filterwarnings("ignore:beam=")  # a random model spreads its mass too thinly for any beam
-def test_normalised(keep, tiny, tokenizer, normaliser):
-    path, apply = normaliser
-    text = apply(LONG_TEXT).encode()[: 20 if tiny else 1000]
-    report(keep, "Penn Treebank", {"byte": np.mean(list(byte_times(token_bytes(tokenizer), text, path)))})
+def test_normalised(keep, tiny, tokenizer):
+    tokens = token_bytes(tokenizer)
+    text = dlmfast.TransducedLM(RandomModel(len(tokens)), tokenizer, TREEBANK).transduce(LONG_TEXT.encode())
+    report(keep, "Penn Treebank", {"byte": np.mean(list(byte_times(tokens, text[: 20 if tiny else 1000], TREEBANK)))})
 
 
 @pytest.mark.parametrize("normalised", [False, True])
-def test_gpt2(request, keep, tiny, tokenizer, device, normalised):
+def test_gpt2(keep, tiny, tokenizer, device, normalised):
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT2).to(device).eval()
     # The normaliser needs more calls of the model, so it gets only the first sentence. The full stop is left out,
     # because setting it apart would also say that the text ends there.
@@ -101,8 +97,8 @@ def test_gpt2(request, keep, tiny, tokenizer, device, normalised):
     with torch.no_grad():
         canonical = float(model(ids, labels=ids).loss) * (ids.shape[1] - 1)
 
-    path, apply = request.getfixturevalue("normaliser") if normalised else (None, str)
-    lm, output = dlmfast.TransducedLM(model, tokenizer, path, BEAM), apply(text).encode()
+    lm = dlmfast.TransducedLM(model, tokenizer, TREEBANK if normalised else None, BEAM)
+    output = lm.transduce(text.encode())
     # The model's share includes gathering its keys and values, and bringing its logits to the host.
     next_token, calls = lm._search.model, []
     function = next_token.function

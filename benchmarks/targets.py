@@ -508,4 +508,11 @@ TARGETS = [
         "<=",
         1.2,
     ),
+    Target(
+        "`TransducedLM`'s time for a byte in a text of 10,000, over one in a text of 1,000",
+        cpu("transducer", "6 tokens, 10,000 bytes"),
+        ratio("byte", "short text"),
+        "<=",
+        1.3,
+    ),
 ]

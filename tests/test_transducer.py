@@ -2,6 +2,7 @@
 
 import gzip
 import importlib.util
+import itertools
 import math
 import os
 import random
@@ -11,14 +12,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 from transducer_support import (
+    AMINO_ACIDS,
+    BASES,
     EOS,
     TOKENS,
     TRANSDUCERS,
+    TREEBANK,
+    codon_lines,
     copying,
     enumerate_outputs,
     next_masses,
+    outputs_of,
     random_model,
     random_transducer,
+    treebank_lines,
     write,
 )
 
@@ -165,14 +172,137 @@ def test_an_impossible_prefix_is_found_among_deleted_input(build):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("pynini") and not os.environ.get("CI"), reason="needs pynini")
-def test_the_example_normaliser(tmp_path):
+def test_the_stored_treebank_transducer_is_the_scripts():
     script = runpy.run_path(str(Path(__file__).parent.parent / "scripts/penn_treebank.py"))
-    (tmp_path / "ptb.txt").write_text(script["build"]().print())
-    tokens = [b'"I', b" can", b"'t", b',"', b" she\n said", b".", None]
-    with np.errstate(divide="ignore"):
-        in_order = np.log(np.eye(len(tokens)))
-    model = dlmfast.TransducedLM(lambda ids: in_order[list(map(len, ids))], tokens, tmp_path / "ptb.txt", eos_id=6)
-    assert model.logp_next(b"`` I ca n't , '' she said .")[256] == 0
+    assert script["build"]().print().encode() == gzip.decompress(TREEBANK.read_bytes())
+
+
+def test_the_treebank_transducer_equals_enumeration():
+    tokens = [b"can", b"n", b"'t", b"not", b" ", b".", b'"', b",", b"1", None]
+    model = random_model(longest=4, vocab=len(tokens))
+    outputs = enumerate_outputs(model, treebank_lines(), tokens)
+    check(dlmfast.TransducedLM(model, tokens, TREEBANK, None, len(tokens) - 1), outputs, 30)
+    beamed = dlmfast.TransducedLM(model, tokens, TREEBANK, eos_id=len(tokens) - 1)
+    assert max(error(beamed, outputs, prefix) for prefix in (b"", b"ca", b"can ", b"1,", b"n .", b"`` ")) < 0.1
+    assert beamed.transduce(b'"I can\'t," she\n said.') == b"`` I ca n't , '' she said ."
+
+
+def error(model, outputs, prefix):
+    """The largest error of a log-probability, among the symbols that are possible."""
+    masses = next_masses(outputs, prefix)
+    return np.abs(model.logp_next(prefix)[masses > 0] - np.log(masses[masses > 0] / masses.sum())).max()
+
+
+@pytest.mark.parametrize("whole_codons", [False, True])
+def test_the_codon_transducer_equals_enumeration(build, whole_codons):
+    tokens, lines = [*BASES, b"TG", b"GCA", None], codon_lines(whole_codons)
+    model = random_model(longest=4)
+    outputs = enumerate_outputs(model, lines, tokens)
+    check(build(model, lines, tokens=tokens), outputs, 15)
+
+
+@pytest.mark.parametrize("end", [0, 1e-3, 0.2])
+@pytest.mark.parametrize("whole_codons", [False, True])
+def test_codons_under_a_uniform_model(build, whole_codons, end):
+    model = build(unigram(*[(1 - end) / 4] * 4, end), codon_lines(whole_codons), 16, [*BASES, None])
+    goes_on = (1 - end) ** 3
+    for prefix in (b"", b"LSRLA"):
+        logp = model.logp_next(prefix)
+        for acid in set(AMINO_ACIDS):
+            assert logp[ord(acid)] == pytest.approx(math.log(goes_on * AMINO_ACIDS.count(acid) / 64), abs=0.01)
+        assert math.exp(logp[256]) == pytest.approx(1 - goes_on, rel=0.01, abs=1e-5)
+
+
+def test_codons_that_tokens_straddle(build):
+    tokens = [*BASES, b"AT", b"GC", b"ATG", b"TGG", b"GGCA", None]
+    exact, beamed = (build(unigram(*[0.1] * 10), codon_lines(False), beam, tokens) for beam in (None, 16))
+    np.testing.assert_allclose(beamed.logp_next(b"LSR"), exact.logp_next(b"LSR"), atol=0.02)
+
+
+def test_the_error_falls_as_the_beam_grows(build):
+    """Each base depends on the five before it, so the hypotheses that the beam drops differ from those it keeps."""
+    rows = np.random.default_rng(0).normal(0, 0.5, (4**5, 5))
+
+    def model(contexts):
+        return rows[[sum(base * 4**place for place, base in enumerate(context[-5:])) for context in contexts]]
+
+    exact, *beamed = (
+        build(model, codon_lines(False), beam, [*BASES, None]).logp_next(b"LSR") for beam in (None, 4, 16, 64, 256)
+    )
+    errors = [np.abs(each[exact > -np.inf] - exact[exact > -np.inf]).max() for each in beamed]
+    assert errors == sorted(errors, reverse=True) and errors[-1] < 0.01 < errors[0]
+
+
+@pytest.mark.parametrize("beam", [None, 16])
+@pytest.mark.parametrize(("count", "probability"), [(20, 0.01), (60, 1e-9)])
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_a_byte_behind_many_unlikely_ones_is_possible(build, beam, count, probability, writes_first):
+    """Only a run of a's gives x, and the ways out of the run give y or are rejected."""
+    lines = [(0, 1, "a", "x" * writes_first), *((at, at + 1, "a", "") for at in range(1, count - 1))]
+    lines += [(count - 1, count, "a", "" if writes_first else "x"), *copying(count, "ab"), count]
+    lines += [(at, count, "b", "y") for at in range(1 if writes_first else count)]
+    model = build(unigram(probability, 0.5, 0.5 - probability), lines, beam, [b"a", b"b", None])
+    odds = model.logp(b"x") - model.logp(b"y")
+    assert odds == pytest.approx(count * math.log(probability) + math.log(2), abs=0.02)
+
+
+def test_a_byte_that_the_exact_search_cannot_reach_is_not_called_impossible(build, monkeypatch):
+    monkeypatch.setattr(search, "MAX_TRANSDUCER_WORK", 40_000)
+    lines = [arc for at in range(30) for arc in ((at, at + 1, "a", ""), (at, at + 1, "b", ""), (at, 31, "c", "y"))]
+    lines += [(30, 31, "c", "x"), *copying(31), 31]
+    arguments = {"model": unigram(0.01, 0.01, 0.9, 0.08), "lines": lines, "tokens": [b"a", b"b", b"c", None]}
+    with pytest.raises(ValueError, match="passed its limit before it found the prefix b'x'"):
+        build(**arguments).logp(b"x")
+    assert build(**arguments, beam=16).logp(b"x") == pytest.approx(30 * math.log(0.02), abs=0.1)
+
+
+def test_a_loop_does_not_look_for_ever_for_a_byte_that_the_model_rules_out(build):
+    model = build(unigram(0.5, 0.1, 0, 0.4), TRANSDUCERS["deletes"], tokens=[b"a", b"b", b"c", None])
+    assert model.logp(b"ac") == -math.inf
+
+
+@pytest.mark.parametrize("name", TRANSDUCERS)
+def test_transduce(build, name):
+    # The vocabulary cannot spell "c", and the transducer's output does not depend on that.
+    model, apply = build(random_model(), TRANSDUCERS[name], tokens=[b"a", b"b", None]), outputs_of(TRANSDUCERS[name])
+    for text in ("".join(each) for length in range(4) for each in itertools.product("abc", repeat=length)):
+        if apply(text):
+            assert {model.transduce(text.encode()).decode()} == apply(text)
+        else:
+            with pytest.raises(ValueError, match="fst.txt rejects the text: it cannot (end there|read b'.' at byte)"):
+                model.transduce(text.encode())
+
+
+def test_surprisal_equals_enumeration():
+    tokens, bits = [b"I", b" can", b"'t", b" ", b",", b".", None], []
+    model = random_model(longest=4)
+    outputs = enumerate_outputs(model, treebank_lines(), tokens)
+    for before, after in itertools.pairwise([b"", b"I ", b"I ca ", b"I ca n't "]):
+        bits.append(math.log2(next_masses(outputs, before).sum() / next_masses(outputs, after).sum()))
+    bits[-1] -= math.log2(1 + outputs[b"I ca n't"] / next_masses(outputs, b"I ca n't ").sum())
+    words = dlmfast.TransducedLM(model, tokens, TREEBANK, None, EOS).surprisal("I can't")
+    assert words == [(word, pytest.approx(each)) for word, each in zip(["I", "ca", "n't"], bits, strict=True)]
+
+
+def test_surprisal_without_a_transducer(build):
+    model = build(unigram(0.25, 0.5, 0.25), tokens=["é".encode(), b" ", None])
+    assert model.transduce(b"\0x") == b"\0x" and model.surprisal("") == model.surprisal(" ") == []
+    assert model.surprisal(" é  éé ") == [("é", pytest.approx(4)), ("éé", pytest.approx(6))]
+    with pytest.raises(ValueError, match="b' x' is impossible"):
+        model.surprisal(" x")
+    with pytest.raises(ValueError, match="must be a str, not bytes"):
+        model.surprisal(b" ")
+
+
+def test_a_long_text_is_cached_sparsely_and_gives_the_same(build, monkeypatch):
+    model, text = random_model(longest=1000), b"abcaabcab" * 10
+    queries = [text, text[:50], text[:77] + b"c", text[:-1], text + b"a"]
+    expected = [build(model, beam=2).logp_next(query) for query in queries]
+    for module, name in ((lm, "_DENSE_LENGTH"), (lm, "_LOOK_BACK"), (next_token, "_LONGEST_TAIL")):
+        monkeypatch.setattr(module, name, 4)
+    sparse = build(model, beam=2)
+    for query, answer in zip(queries, expected, strict=True):
+        np.testing.assert_array_equal(sparse.logp_next(query), answer)
 
 
 def test_tokens_without_bytes_are_never_drawn(build):

@@ -1,6 +1,7 @@
 """`TransducedLM` on transformers and diffusion models equals itself on a plain function of the same model."""
 
 import contextlib
+import gzip
 import re
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import transformers
 from support import CHECKPOINTS, DATA
-from transducer_support import EOS, TOKENS
+from transducer_support import EOS, TOKENS, TREEBANK
 
 import dlmfast
 from dlmfast.automata.vocabulary import token_bytes
@@ -23,8 +24,15 @@ CAUSAL = {
     "llama": {"bos_token_id": 7, **MLP},
     "mistral": {"bos_token_id": 7, "sliding_window": 3, **MLP},
     "bloom": {"bos_token_id": None},  # takes no position_ids
+    "phi3": {
+        **MLP,
+        **{"bos_token_id": 7, "pad_token_id": 8, "max_position_embeddings": 64, "original_max_position_embeddings": 6},
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4},
+    },
+    "roberta": {"bos_token_id": 7, "pad_token_id": 8, "is_decoder": True, "intermediate_size": 16},  # counts from 9
     "mamba": {"bos_token_id": 7, "state_size": 2},  # has no KV cache
 }
+UNCACHED = {"mamba": "no plain KV cache", "roberta": "differs from a whole pass"}
 QUERIES = [b"abcabcaab", b"ab", b"abcac", b"", b"abcabcaabca"]
 
 
@@ -52,10 +60,23 @@ def plain_causal(model):
 @pytest.mark.parametrize("name", CAUSAL)
 def test_a_causal_lm(name):
     model = causal_lm(name)
-    with pytest.warns(UserWarning, match="no plain KV cache") if name == "mamba" else contextlib.nullcontext():
+    with pytest.warns(UserWarning, match=UNCACHED[name]) if name in UNCACHED else contextlib.nullcontext():
         ours = dlmfast.TransducedLM(model, TOKENS, beam=3)
-    assert (ours._search.model.function.cache is None) == (name == "mamba")
+    assert bool(ours._search.model.function.caches) == (name not in UNCACHED)
     assert_same(ours, plain_causal(model), QUERIES)
+
+
+def test_a_cache_that_goes_stale_for_an_unknown_reason_is_given_up(monkeypatch):
+    monkeypatch.setattr(causal, "_original_lengths", lambda settings: set())
+    monkeypatch.setattr(causal, "_FIRST_CHECK", 7)
+    model = causal_lm("phi3")
+    with pytest.warns(UserWarning, match="differs from a whole pass at 7 tokens"):
+        assert_same(dlmfast.TransducedLM(model, TOKENS, beam=3), plain_causal(model), QUERIES)
+
+
+def test_rounding_is_no_reason_to_give_the_cache_up():
+    byte_lm = dlmfast.TransducedLM(causal_lm("llama").bfloat16(), TOKENS, beam=2)
+    assert byte_lm.logp(b"c" * 70) < 0 and byte_lm._search.model.function.caches
 
 
 def test_each_byte_is_one_pass_of_one_token_a_row():
@@ -145,6 +166,8 @@ def test_the_manual(tmp_path, monkeypatch):
     config = transformers.GPT2Config(**SIZES | {"vocab_size": len(tokenizer)}, bos_token_id=0)
     for each in (tokenizer, transformers.GPT2LMHeadModel(config)):
         each.save_pretrained("openai-community/gpt2")
+    Path("ptb.txt").write_bytes(gzip.decompress(TREEBANK.read_bytes()))
     text, namespace = (Path(__file__).parent.parent / "docs/transducers.md").read_text("utf-8"), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), namespace)
     assert namespace["lowered"].logp(b"the") > namespace["lm"].logp(b"the") > namespace["lowered"].logp(b"The")
+    assert namespace["word"] == "." and namespace["bits"] > 0

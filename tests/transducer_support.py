@@ -1,8 +1,11 @@
 """Small models and transducers, and the enumeration that `TransducedLM` must equal."""
 
 import functools
+import gzip
+import itertools
 import random
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 
@@ -71,6 +74,30 @@ TRANSDUCERS = {
 }
 
 
+# What scripts/penn_treebank.py writes, since pynini has no wheel for most platforms.
+TREEBANK = Path(__file__).parent / "data/penn_treebank.fst.txt.gz"
+# The standard genetic code, with the codons in the order of TCAG. A star is a stop.
+AMINO_ACIDS = "FFLLSSSSYY**CC*WLLLLPPPPHHQQRRRRIIIMTTTTNNKKSSRRVVVVAAAADDEEGGGG"
+BASES = [b"T", b"C", b"A", b"G"]
+
+
+def treebank_lines():
+    rows = (list(map(int, line.split())) for line in gzip.decompress(TREEBANK.read_bytes()).splitlines())
+    return [row[0] if len(row) == 1 else (*row[:2], *(chr(each) if each else "" for each in row[2:])) for row in rows]
+
+
+def codon_lines(whole_codons):
+    """DNA to amino acids. A last codon that is not whole is rejected, or else dropped."""
+    starts = ["".join(each) for length in range(3) for each in itertools.product("TCAG", repeat=length)]
+    state, acids = starts.index, iter(AMINO_ACIDS)
+    arcs = [
+        (state(start), 0, base, next(acids)) if len(start) == 2 else (state(start), state(start + base), base, "")
+        for start in starts
+        for base in "TCAG"
+    ]
+    return [*arcs, *range(1 if whole_codons else len(starts))]
+
+
 def write(path, lines):
     def fields(line):
         return [line] if isinstance(line, int) else [*line[:2], *(ord(label) if label else 0 for label in line[2:])]
@@ -79,18 +106,23 @@ def write(path, lines):
     return path
 
 
-def outputs_of(lines, text):
-    """The outputs of all accepting paths, by plain search."""
-    arcs = [line for line in lines if not isinstance(line, int)]
-    pending, seen = [(lines[0][0], 0, "")], set()
-    while pending:
-        if (item := pending.pop()) not in seen:
-            seen.add(item)
-            state, read, written = item
-            for source, target, label, output in arcs:
-                if source == state and text.startswith(label, read):
-                    pending.append((target, read + len(label), written + output))
-    return {written for state, read, written in seen if read == len(text) and state in lines}
+def outputs_of(lines):
+    """A function from a text to the outputs of all accepting paths, by plain search."""
+    arcs, finals = defaultdict(list), {line for line in lines if isinstance(line, int)}
+    for source, target, label, output in (line for line in lines if not isinstance(line, int)):
+        arcs[source, label].append((target, output))
+
+    def outputs(text):
+        pending, seen = [(lines[0][0], 0, "")], set()
+        while pending:
+            if (item := pending.pop()) not in seen:
+                seen.add(item)
+                state, read, written = item
+                for label in {"", text[read : read + 1]}:
+                    pending += [(target, read + len(label), written + output) for target, output in arcs[state, label]]
+        return {written for state, read, written in seen if read == len(text) and state in finals}
+
+    return outputs
 
 
 def random_model(seed=0, longest=4, spread=1.0, vocab=EOS + 1):
@@ -115,9 +147,9 @@ def enumerate_outputs(model, lines, tokens=TOKENS):
         *probabilities, end = np.exp(model([context])[0])
         inputs[b"".join(tokens[token] for token in context).decode()] += weight * end
         pending += [([*context, token], weight * each) for token, each in enumerate(probabilities) if each]
-    outputs = defaultdict(float)
+    outputs, apply = defaultdict(float), outputs_of(lines)
     for text, weight in inputs.items():
-        found = outputs_of(lines, text)
+        found = apply(text)
         assert len(found) <= 1
         for output in found:
             outputs[output.encode()] += weight

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,29 +19,29 @@ from ..utils.files import StrPath
 from ..utils.limits import MAX_LENGTH, MAX_TEXT_LENGTH
 from ..utils.lru import LruCache
 from .diffusion import DiffusionModel
-from .fst import identity, read_transducer
+from .fst import END, SYMBOLS, identity, read_transducer
 from .hypotheses import Hypotheses
 from .next_token import NextToken
-from .search import Search
+from .search import Expansion, Search
 from .subsets import Determinizer
 from .trie import Trie
 
 # Memory for the hypotheses of earlier prefixes, and for their far more numerous expansions.
 _PREFIX_CACHE_BYTES, _EXPANSION_CACHE_BYTES = 1 << 27, 1 << 24
+# A prefix's key in the caches is a copy of it. So that a long text takes linear time, the prefixes on the way to a
+# query are cached ever more sparsely: one for each so many bytes of their length.
+_DENSE_LENGTH = 4096
+# All of a query's last so many prefixes are cached, and looked for.
+_LOOK_BACK = 256
 
 
 class Prefix(NamedTuple):
-    """What is known once the output begins with `text`."""
+    """What is known once the output begins with so many bytes of a text."""
 
-    text: bytes
+    length: int
     logp: float
     hypotheses: Hypotheses
-    pruned: bool  # whether the beam has dropped a hypothesis on the way here
-
-
-class Expansion(NamedTuple):
-    logp_next: np.ndarray
-    hypotheses: Hypotheses
+    pruned: bool  # whether the beam or a limit has dropped a hypothesis on the way here
 
 
 class TransducedLM:
@@ -78,6 +80,7 @@ class TransducedLM:
         token_id("the tokenizer's id", int(trie.ids.max()), info.vocab)
         function = _next_token_function(model, info, vocabulary, end_ids[0], block_length)
         self._search = Search(NextToken(function, trie.ids), trie, Determinizer(fst, trie.labels), beam)
+        self._any_input = functools.cache(lambda: Determinizer(fst, range(SYMBOLS)))
         self._prefixes: LruCache[bytes, Prefix] = LruCache(_PREFIX_CACHE_BYTES)
         self._expansions: LruCache[bytes, Expansion] = LruCache(_EXPANSION_CACHE_BYTES)
         self._longest = 0  # no cached prefix is longer
@@ -89,10 +92,10 @@ class TransducedLM:
         """
         text = _checked(prefix)
         reached = self._reach(text)
-        if reached.text == text and (logp_next := self._expand(reached).logp_next).max() > -math.inf:
+        if reached.length == len(text) and (logp_next := self._expand(reached, text).logp_next).max() > -math.inf:
             return logp_next.copy()
         self._raise_if_lost(reached, text)
-        raise ValueError(f"the prefix {_shown(text[: len(reached.text) + 1])} is impossible: no output begins with it")
+        raise ValueError(f"the prefix {_shown(text[: reached.length + 1])} is impossible: no output begins with it")
 
     def logp(self, prefix: bytes) -> float:
         """The log-probability that the output begins with `prefix`: -inf if that is impossible.
@@ -101,51 +104,87 @@ class TransducedLM:
         """
         text = _checked(prefix)
         reached = self._reach(text)
-        if reached.text == text:
+        if reached.length == len(text):
             return reached.logp
         self._raise_if_lost(reached, text)
         return -math.inf
 
+    def transduce(self, text: bytes) -> bytes:
+        """The transducer's output for the whole input `text`. ValueError if it rejects that input."""
+        text, transducer = _checked(text, "text"), self._search.transducer
+        # The search's transducer has only the arcs that the vocabulary can reach.
+        return (transducer if self._search.trie.labels.issuperset(text) else self._any_input()).transduce(text)
+
+    def surprisal(self, text: str) -> list[tuple[str, float]]:
+        """Each word of the transducer's output for `text`, and its surprisal in bits, given the output before it.
+
+        Spaces separate words. A word counts with the space that closes it, and the last with a space or the end of the
+        output. ValueError if the transducer rejects the text, or if its output is impossible.
+        """
+        if not isinstance(text, str):
+            raise ValueError(f"the text must be a str, not {type(text).__name__}")
+        output, words, before = self.transduce(text.encode()), [], 0.0
+        for word in re.finditer(rb"[^ ]+", output):
+            closings = [ord(" ")] if word.end() < len(output) else [ord(" "), END]
+            head = output[: word.end()]
+            logp = float(np.logaddexp.reduce(self.logp_next(head)[closings])) + self.logp(head)
+            words.append((word[0].decode(errors="backslashreplace"), (before - logp) / math.log(2)))
+            before = logp
+        return words
+
     def _reach(self, text: bytes) -> Prefix:
         """The longest beginning of `text` that has any hypotheses."""
-        cached = (self._prefixes.get(text[:length]) for length in range(min(len(text), self._longest), 0, -1))
-        prefix = next(filter(None, cached), None) or Prefix(b"", 0.0, self._search.start(), False)
-        for byte in text[len(prefix.text) :]:
-            expansion = self._expand(prefix)
+        lengths = range(min(len(text), self._longest), 0, -1)
+        cached = (self._prefixes.get(text[:each]) for each in lengths if _is_kept(each, len(text) - _LOOK_BACK))
+        prefix = next(filter(None, cached), None) or Prefix(0, 0.0, self._search.start(), False)
+        key: bytes | None = text[: prefix.length]
+        for byte in text[prefix.length :]:
+            expansion = self._expand(prefix, key)
             if expansion.logp_next[byte] == -math.inf:
-                break
+                return prefix._replace(pruned=prefix.pruned or expansion.cut)
             hypotheses, pruned = self._search.advance(expansion.hypotheses, prefix.pruned, byte)
             if not hypotheses:
                 return prefix._replace(pruned=pruned)
-            logp = prefix.logp + float(expansion.logp_next[byte])
-            prefix = Prefix(prefix.text + bytes([byte]), logp, hypotheses, pruned)
-            self._prefixes.add(prefix.text, prefix, _size(prefix.text, hypotheses))
-            self._longest = max(self._longest, len(prefix.text))
+            prefix = Prefix(prefix.length + 1, prefix.logp + float(expansion.logp_next[byte]), hypotheses, pruned)
+            key = text[: prefix.length] if _is_kept(prefix.length, len(text) - _LOOK_BACK) else None
+            if key is not None:
+                self._prefixes.add(key, prefix, _size(key, hypotheses))
+                self._longest = max(self._longest, prefix.length)
         return prefix
 
-    def _expand(self, prefix: Prefix) -> Expansion:
-        if (expansion := self._expansions.get(prefix.text)) is None:
-            masses, hypotheses = self._search.next_masses(prefix.hypotheses, prefix.pruned)
-            with np.errstate(divide="ignore"):
-                expansion = Expansion(np.log(masses / (masses.sum() or 1)), hypotheses)
-            self._expansions.add(prefix.text, expansion, _size(prefix.text, hypotheses))
+    def _expand(self, prefix: Prefix, key: bytes | None) -> Expansion:
+        if key is None or (expansion := self._expansions.get(key)) is None:
+            expansion = self._search.next_symbol(prefix.hypotheses, prefix.pruned)
+            if key is not None:
+                self._expansions.add(key, expansion, _size(key, expansion.hypotheses))
         return expansion
 
     def _raise_if_lost(self, reached: Prefix, text: bytes) -> None:
-        if reached.pruned and self._search.can_begin_with(text.decode("latin-1")):
+        if not reached.pruned or not self._search.can_begin_with(text.decode("latin-1")):
+            return
+        lost, beam = _shown(text[: reached.length + 1]), self._search.beam
+        if beam is None:
             raise ValueError(
-                f"the beam lost the prefix {_shown(text[: len(reached.text) + 1])}: no hypothesis within "
-                f"beam={self._search.beam} leads to it; raise beam, or pass beam=None"
+                f"the search passed its limit before it found the prefix {lost}, which is very unlikely but may be "
+                "possible; give a beam"
             )
+        raise ValueError(
+            f"the beam lost the prefix {lost}: no hypothesis within beam={beam} leads to it; raise beam, or pass "
+            "beam=None"
+        )
 
 
-def _checked(prefix: Any) -> bytes:
-    if not isinstance(prefix, bytes | bytearray | memoryview):
-        hint = "; call .encode() on it" if isinstance(prefix, str) else ""
-        raise ValueError(f"the prefix must be bytes, not {type(prefix).__name__}{hint}")
-    if len(prefix) > MAX_TEXT_LENGTH:
-        raise ValueError(f"the prefix is longer than the limit of {MAX_TEXT_LENGTH:,} bytes")
-    return bytes(prefix)
+def _is_kept(length: int, all_from: int) -> bool:
+    return length >= all_from or length % (1 + length // _DENSE_LENGTH) == 0
+
+
+def _checked(text: Any, name: str = "prefix") -> bytes:
+    if not isinstance(text, bytes | bytearray | memoryview):
+        hint = "; call .encode() on it" if isinstance(text, str) else ""
+        raise ValueError(f"the {name} must be bytes, not {type(text).__name__}{hint}")
+    if len(text) > MAX_TEXT_LENGTH:
+        raise ValueError(f"the {name} is longer than the limit of {MAX_TEXT_LENGTH:,} bytes")
+    return bytes(text)
 
 
 def _shown(text: bytes) -> str:

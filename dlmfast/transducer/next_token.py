@@ -10,11 +10,36 @@ import torch
 
 from ..utils.lru import LruCache
 
-Context = tuple[int, ...]
-
 _CACHE_BYTES = 1 << 26
 # Probabilities that one call of the model may return, which bounds the memory of a wide search.
 _BATCH_VALUES = 1 << 24
+_LONGEST_TAIL = 256
+
+
+class Context:
+    """A sequence of token ids. Unlike a tuple's, its hash and its extension do not take longer as it grows."""
+
+    __slots__ = ("_hash", "_head", "_tail")
+
+    def __init__(self, head: tuple[int, ...] = (), tail: tuple[int, ...] = (), hashed: int = 0) -> None:
+        # The head is shared with the contexts that this one came from, until the tail is full.
+        self._head, self._tail = (head + tail, ()) if len(tail) == _LONGEST_TAIL else (head, tail)
+        self._hash = hashed
+
+    def then(self, token: int | None) -> Context:
+        return self if token is None else Context(self._head, (*self._tail, token), hash((self._hash, token)))
+
+    def ids(self) -> list[int]:
+        return [*self._head, *self._tail]
+
+    def __len__(self) -> int:
+        return len(self._head) + len(self._tail)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Context) and (self._tail, self._head) == (other._tail, other._head)
 
 
 class NextToken:
@@ -37,7 +62,7 @@ class NextToken:
             yield from (rows[context] for context in batch)
 
     def _scores(self, contexts: list[Context]) -> np.ndarray:
-        scores = self.function([list(context) for context in contexts])
+        scores = self.function([context.ids() for context in contexts])
         if isinstance(scores, torch.Tensor):
             scores = scores.detach().to("cpu", torch.promote_types(scores.dtype, torch.float32))
         array = np.asarray(scores)
@@ -55,7 +80,7 @@ class NextToken:
         return array
 
     def _probabilities(self, scores: np.ndarray, context: Context) -> np.ndarray:
-        row = scores.take(self.ids)
+        row = scores.take(self.ids, mode="wrap")  # the fastest mode; `_scores` has checked the range
         largest = row.max()
         if not np.isfinite(largest):
             fault = "are -inf for every token that has bytes or ends the text" if largest < 0 else "hold NaN or +inf"

@@ -27,19 +27,22 @@ class Subset:
     """All paths that read one input, without the output that they agree on."""
 
     paths: frozenset[Path]
+    states: frozenset[int]
     universal: bool  # whether every continuation of the input is accepted
     waiting: bool  # whether some path must read more before it writes
     next_symbols: np.ndarray  # [SYMBOLS] bool: what the paths can write next
 
 
 class Moves(NamedTuple):
-    """What reading each label does to a subset. Every array is [SYMBOLS]."""
+    """What reading each label does to a subset. Each array is [SYMBOLS]."""
 
     accepted: np.ndarray  # whether any path goes on
     output: np.ndarray  # the strings that all paths then agree on
     symbol: np.ndarray  # the first symbol of each, or -1
     subset: np.ndarray
     universal: np.ndarray
+    unsettled: list[Subset]  # the subsets that are reached without a symbol, or are not universal
+    place: np.ndarray  # the index in that list, or -1
 
 
 class Determinizer:
@@ -66,6 +69,22 @@ class Determinizer:
         )
         self._check_function()
 
+    def transduce(self, text: bytes) -> bytes:
+        first, subset = self.start
+        outputs = [first]
+        for position, label in enumerate([*text, END]):
+            paths = [
+                (target, held + output)
+                for state, held in subset.paths
+                for target, output in self.steps(state).get(label, ())
+            ]
+            if not paths:
+                cause = "cannot end there" if label == END else f"cannot read {bytes([label])!r} at byte {position:,}"
+                raise ValueError(f"{self.name} rejects the text: it {cause}")
+            output, subset = self._merge(paths)
+            outputs.append(output)
+        return "".join(outputs).removesuffix(chr(END)).encode("latin-1")
+
     def _after(self, subset: Subset, symbol: int) -> tuple[str, Subset] | None:
         """The paths that have written `symbol` next, without it: their common output and their subset."""
         paths = [(state, output[1:]) for state, output in subset.paths if output[:1] == chr(symbol)]
@@ -73,16 +92,20 @@ class Determinizer:
 
     def _moves(self, subset: Subset) -> Moves:
         reached: dict[int, list[Path]] = defaultdict(list)
-        for state, held in subset.paths:
+        for state, held in sorted(subset.paths):  # a set's order changes from run to run
             for label, ends in self.steps(state).items():
                 reached[label] += [(target, held + output) for target, output in ends]
         accepted, universal = np.zeros((2, SYMBOLS), bool)
         outputs, symbols, subsets = np.full(SYMBOLS, "", object), np.full(SYMBOLS, -1), np.empty(SYMBOLS, object)
+        unsettled: dict[Subset, int] = {}
+        places = np.full(SYMBOLS, -1)
         for label, paths in reached.items():
             output, following = self._merge(paths)
             accepted[label], outputs[label], symbols[label] = True, output, ord(output[0]) if output else -1
             subsets[label], universal[label] = following, following.universal
-        return Moves(accepted, outputs, symbols, subsets, universal)
+            if not (output and following.universal):
+                places[label] = unsettled.setdefault(following, len(unsettled))
+        return Moves(accepted, outputs, symbols, subsets, universal, list(unsettled), places)
 
     def _steps(self, state: int) -> dict[int, list[Path]]:
         """For each label, where reading it leads and what that writes."""
@@ -120,9 +143,11 @@ class Determinizer:
         for state, output in paths:
             bits |= 1 << ord(output[0]) if output else self._first[state]
         packed = np.frombuffer(bits.to_bytes(END // 8 + 1, "little"), np.uint8)
+        states = frozenset(state for state, _ in paths)
         return Subset(
             paths,
-            universal=self._universal(frozenset(state for state, _ in paths)),
+            states,
+            universal=self._universal(states),
             waiting=any(not output for _, output in paths),
             next_symbols=np.unpackbits(packed, count=SYMBOLS, bitorder="little").astype(bool),
         )

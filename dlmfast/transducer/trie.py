@@ -19,7 +19,7 @@ class Node:
     start: int
     stop: int
     depth: int
-    finished: tuple[int, ...] = ()  # at depth 0: the token that has just ended, which joins the context
+    finished: int | None = None  # at depth 0: the token that has just ended, which joins the context
 
 
 class Children(NamedTuple):
@@ -55,7 +55,7 @@ class Trie:
         while start < node.stop:
             prefix = self.spellings[start][:depth]
             if prefix == self.spellings[start]:
-                stop, child = start + 1, Node(0, len(self.ids), 0, (int(self.ids[start]),))
+                stop, child = start + 1, Node(0, len(self.ids), 0, int(self.ids[start]))
             else:
                 stop = bisect.bisect_right(self.spellings, prefix, start, node.stop, key=lambda each: each[:depth])
                 child = Node(start, stop, depth)
