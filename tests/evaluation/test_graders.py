@@ -113,6 +113,30 @@ def test_the_paper_has_two_graders_on_gsm8k_and_math(judge):
     assert not judge("math500", 2, FINAL.format("(2,1)"), "paper").scores["exact_match"]
 
 
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        (r"\frac{1}{2^{99}}", "2^{-99}", r"\frac{1}{2^{98}}"),
+        (r"\frac{1}{2^{9999}}", r"\frac{2}{4^{5000}}", "0.0"),
+        (r"1-\frac{1}{2^{99}}", r"\frac{2^{99}-1}{2^{99}}", r"1-\frac{1}{2^{98}}"),
+        (r"\frac{1}{50!}", r"\frac{1}{50 \cdot 49!}", r"\frac{1}{49!}"),
+        (r"(1, \frac{\sqrt2}{2^{99}})", r"(1, \frac{1}{2^{98}\sqrt2})", r"(1, \frac{\sqrt3}{2^{99}})"),
+        (r"\frac{x}{3^{70}}", "3^{-70}x", r"\frac{x}{3^{71}}"),
+        (r"\frac{3}{10^{30}}", r"3.0 \times 10^{-30}", r"3.5 \times 10^{-30}"),
+        (r"\sqrt{3+2\sqrt2}", r"1+\sqrt2", r"1+\sqrt2+e^{-100}"),
+    ],
+)
+def test_exact_values_are_compared_exactly(judge, gold, right, wrong):
+    row = {"problem": "?", "answer": gold}
+    assert [judge("math500", row, rf"\boxed{{{each}}}").correct for each in (right, wrong)] == [True, False]
+
+
+def test_the_papers_math_grader_keeps_its_tolerance(judge):
+    assert judge(
+        "math500", {"problem": "?", "answer": r"\frac{1}{2^{99}}"}, r"\boxed{\frac{1}{2^{98}}}", "paper"
+    ).correct
+
+
 def test_a_countdown_row_may_hold_the_target_alone(judge):
     row = {"input": "3,5,7", "output": "22"}
     assert [judge("countdown", row, text).correct for text in ("7 + 5*3", "3+5+7")] == [True, False]

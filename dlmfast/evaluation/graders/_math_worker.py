@@ -8,8 +8,11 @@ import resource
 import signal
 import sys
 from typing import Any
+from unittest import mock
 
 MEMORY = 4 << 30
+# A decimal may be rounded, but never to fewer than four digits.
+ROUNDING = 1e-3
 
 
 def _parse(text: str) -> list[Any]:
@@ -42,6 +45,40 @@ def verify(gold: str, text: str, places: int = 6) -> bool:
     return bool(math_verify.verify(_parse(gold), _parse(text), float_rounding=places, timeout_seconds=None))
 
 
+def equal(gold: str, text: str, places: int) -> bool:
+    """`verify`, but values that differ are unequal however small the difference. math-verify drops one under 1e-15."""
+    from math_verify import grader
+
+    # Every value in a tuple, set, interval, matrix or equation goes through this one function.
+    close = grader.sympy_numeric_eq
+
+    def same(first: Any, second: Any, *precisions: int) -> bool:
+        return close(first, second, *precisions) and not _differ(first, second)
+
+    with mock.patch.object(grader, "sympy_numeric_eq", same):
+        return verify(gold, text, places)
+
+
+def _differ(first: Any, second: Any) -> bool:
+    """Whether two values certainly differ. A difference that cancels to as many digits as SymPy tries is none."""
+    import sympy
+
+    pair = sympy.Tuple(first, second)
+    # A matrix has been compared entry by entry. An unevaluated factor is a percent sign, which may be left out.
+    if first.is_Matrix or second.is_Matrix or pair.has(sympy.UnevaluatedExpr):
+        return False
+    decimals = {each: sympy.Rational(str(each)) for each in pair.atoms(sympy.Float)}
+    symbols = sorted(pair.free_symbols, key=str)
+    anywhere = {symbol: sympy.Rational(17 + 6 * rank, 13) for rank, symbol in enumerate(symbols)}
+    first, second = (each.xreplace(decimals).subs(anywhere).doit() for each in pair)
+    try:
+        gap = abs((first - second).evalf(strict=True, maxn=500))
+    except sympy.PrecisionExhausted:
+        return False
+    allowed = ROUNDING * abs(first.evalf()) if decimals else 0
+    return bool((gap - allowed).is_positive)
+
+
 def cancels(first: str, second: str) -> bool:
     """Minerva's test: both parse, and their difference simplifies to 0."""
     import sympy
@@ -66,7 +103,7 @@ def main() -> None:
     # With no handler the alarm ends the process, even inside C code, and even when the parent is gone.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     print("ready", file=replies, flush=True)
-    functions: dict[str, Any] = {"extract": extract, "formula": formula, "verify": verify, "cancels": cancels}
+    functions: dict[str, Any] = {each.__name__: each for each in (extract, formula, verify, equal, cancels)}
     for line in sys.stdin:
         name, arguments, seconds = json.loads(line)
         signal.setitimer(signal.ITIMER_REAL, seconds)

@@ -39,6 +39,9 @@ class Math500(Task):
         extras.require("math_verify", "grading math500")
         if self.as_paper and not importlib.metadata.version("antlr4-python3-runtime").startswith("4.11"):
             raise ValueError(extras.missing("the paper's MATH grader", "antlr4-python3-runtime 4.11", "eval"))
+        if not self.as_paper:
+            # One ahead of the other tasks, whose stored verdicts stand: version 2 took tiny differences for none.
+            self.grader_version += 1
         self.worker = MathWorker(grading.timeout or 10)
 
     def close(self) -> None:
@@ -103,7 +106,7 @@ class Math500(Task):
         # Whether 10\% equals 10 depends on the ANTLR release, so units are settled here.
         pairs = dict.fromkeys([(gold, answer), (_UNIT.sub("", gold), _UNIT.sub("", answer))])
         places = _decimal_places(gold, answer)
-        return len(bases) < 2 and any(self.worker.call("verify", *map(_boxed, pair), places) for pair in pairs)
+        return len(bases) < 2 and any(self.worker.call("equal", *map(_boxed, pair), places) for pair in pairs)
 
 
 def _decimal_places(gold: str, answer: str) -> int:
