@@ -10,7 +10,7 @@ import torch
 from chain import MASK_ID, Chain
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BACKENDS, DATA, HAS_GPU, HOST_BACKENDS, Scripted, device_of, peaked
+from support import BACKENDS, DATA, HAS_GPU, HOST_BACKENDS, Scripted, device_of, peaked, tiny
 
 import dlmfast
 from dlmfast.ops import backends
@@ -125,6 +125,7 @@ def test_native_dico_follows_the_reference(params, blocks, ties, seed):
         ("dico:tolerance=-1", "tolerance must be"),
         ("klass:history_length=0", "history_length must be"),
         ("klass:kl_threshold=-1", "kl_threshold must be"),
+        ("random:k=0", "k must be"),
         ("os.system:command=true", "unknown policy 'os.system'"),
         (3, "select"),
     ],
@@ -201,6 +202,18 @@ def test_a_policy_named_by_its_class():
     ]:
         with pytest.raises(ValueError, match=cause):
             resolve(text)
+
+
+def test_the_random_policy_ignores_the_scores_and_follows_the_seed():
+    def order(seed, **options):
+        model = tiny("llada-tiny")
+        return dlmfast.decode(model, [5, 6], 8, block_length=4, policy="random:k=3", seed=seed, **options).order[0]
+
+    orders = torch.stack([order(seed, stop_at_eos=False) for seed in range(24)])
+    assert (orders.sort().values == torch.tensor([0, 0, 0, 1, 2, 2, 2, 3])).all()
+    assert set(orders[:, :4].argmax(1).tolist()) == {0, 1, 2, 3}
+    assert torch.equal(order(3, stop_at_eos=False), orders[3])
+    assert torch.equal(order(3, temperature=1.0), order(3, temperature=1.0, lookahead=2))
 
 
 def test_naming_a_policy_does_not_import_torch():

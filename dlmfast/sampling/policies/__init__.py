@@ -14,6 +14,7 @@ from .custom import UserPolicy, import_policy
 from .dico import Dico
 from .edit import Edit
 from .klass import Klass
+from .random_order import RandomOrder
 from .speculate import Speculate
 
 BUILT_IN: dict[str, Callable[..., BasePolicy]] = {
@@ -26,6 +27,7 @@ BUILT_IN: dict[str, Callable[..., BasePolicy]] = {
     "edit": Edit,
     "speculate": Speculate,
     "klass": Klass,
+    "random": RandomOrder,
 }
 # Those that decide from the scores of a block's masks, and so suit every model, and `unmask`.
 STEPWISE = {name: build for name, build in BUILT_IN.items() if build not in (Edit, Speculate)}
