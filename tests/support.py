@@ -1,7 +1,11 @@
 """What the test files share: the one list of back ends, and the tiny models."""
 
 import functools
+import html
 import json
+import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -19,6 +23,18 @@ HAS_GPU = torch.cuda.is_available()
 HOST_BACKENDS = ["torch", "cpu"]
 # Without a GPU, `triton` is the interpreter. `pytest -m kernels` selects its cases.
 BACKENDS = [*HOST_BACKENDS, pytest.param("triton", marks=pytest.mark.kernels)]
+
+BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+needs_browser = pytest.mark.skipif(not BROWSER and not os.environ.get("CI"), reason="needs Chromium")
+
+
+def browse(page, script):
+    """Adds a script to the page, opens it 1,280 pixels wide, and reads the JSON that the script leaves as its body."""
+    page.write_text(page.read_text("utf-8").replace("</body>", f"<script>{script}</script></body>"), "utf-8")
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--dump-dom"]
+    command = [BROWSER, *flags, "--window-size=1280,900", f"--user-data-dir={page.parent / 'profile'}", page.as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    return json.JSONDecoder().raw_decode(html.unescape(dom.split("<body>")[1]))[0]
 
 
 def device_of(backend):

@@ -1,25 +1,18 @@
 """The trace page, in headless Chromium."""
 
-import html
-import json
-import os
 import re
-import shutil
-import subprocess
 
-import pytest
-from support import CHECKPOINTS
+from support import CHECKPOINTS, browse, needs_browser
 
 from dlmfast import bundled
 from dlmfast.cli import main
 
-BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-pytestmark = pytest.mark.skipif(not BROWSER and not os.environ.get("CI"), reason="needs Chromium")
+pytestmark = needs_browser
 
 # Drags the slider through all its values, as a user would, and notes what each panel shows.
-DRIVER = """<script>
+DRIVER = """
 const frames = [];
-const pixels = canvas => new Uint32Array(canvas.getContext("2d").getImageData(0, 0, 300, 40).data.buffer);
+const pixels = canvas => new Uint32Array(canvas.getContext("2d").getImageData(LEFT, TOP, 300, 40).data.buffer);
 for (let value = 0; value <= +slider.max; value++) {
   slider.value = value;
   slider.dispatchEvent(new Event("input"));
@@ -31,25 +24,33 @@ for (let value = 0; value <= +slider.max; value++) {
     colours: new Set(pixels(section.querySelector("canvas"))).size,
   })));
 }
+// Then it points at the last position, in the first pass.
+const { canvas, run } = panels[0], box = canvas.getBoundingClientRect();
+const across = (box.width - LEFT - RIGHT) / run.pieces.length;
+const pointer = { clientX: box.left + LEFT + across * (run.pieces.length - 0.5), clientY: box.top + TOP + 2 };
+canvas.dispatchEvent(new MouseEvent("mousemove", pointer));
+const shown = tip.getBoundingClientRect();
+const away = Math.min(Math.abs(shown.left - pointer.clientX), Math.abs(shown.right - pointer.clientX));
+const pointed = { text: tip.textContent, away, inside: shown.right <= innerWidth };
 const prompt = document.getElementById("prompt").textContent;
-document.body.textContent = JSON.stringify({ frames, prompt, title: document.title, images: document.images.length });
-</script></body>"""
+const images = document.images.length;
+document.body.textContent = JSON.stringify({ frames, pointed, prompt, title: document.title, images });
+"""
 
 
-def browse(tmp_path, *arguments):
+def trace(tmp_path, *arguments):
     page = tmp_path / "trace.html"
     assert main(["generate", *map(str, arguments), "--trace", str(page)]) == 0
     source = page.read_text("utf-8")
     assert not re.search(r"https?://|<link|<img| src=", source.split('<script id="data"')[0])
-    page.write_text(source.replace("</body>", DRIVER), "utf-8")
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--dump-dom"]
-    command = [BROWSER, *flags, f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    return json.JSONDecoder().raw_decode(html.unescape(dom.split("<body>")[1]))[0]
+    return browse(page, DRIVER)
 
 
 def test_the_slider_replays_policies_side_by_side(tmp_path, capsys):
-    frames = browse(tmp_path, bundled.EXAMPLE, "--policy", "topk:k=2", "--policy", "dico")["frames"]
+    seen = trace(tmp_path, bundled.EXAMPLE, "--policy", "topk:k=2", "--policy", "dico")
+    frames, pointed = seen["frames"], seen["pointed"]
+    assert re.fullmatch(r'"¶"\nposition 19, committed in pass \d+\nconfidence in pass 1: [\d.]+', pointed["text"])
+    assert pointed["away"] < 20 and pointed["inside"]
     topk, dico = zip(*frames, strict=True)
     assert [frame["text"].count("░") for frame in topk] == list(range(20, -1, -2))
     assert [frame["text"].rstrip("¶") for frame in frames[-1]] == capsys.readouterr().out.split("\n\n")[:2]
@@ -60,6 +61,6 @@ def test_the_slider_replays_policies_side_by_side(tmp_path, capsys):
 
 def test_text_stays_text(tmp_path):
     hostile = "</script><img src=x onerror=\"document.title='owned'\"><!-- __DATA__ &amp;"
-    seen = browse(tmp_path, "--model", CHECKPOINTS / "dream-tiny", "--infill", f"{hostile} [MASK]")
+    seen = trace(tmp_path, "--model", CHECKPOINTS / "dream-tiny", "--infill", f"{hostile} [MASK]")
     assert (seen["title"], seen["images"], seen["prompt"]) == ("dlmfast trace", 0, f"{hostile} [MASK]")
     assert seen["frames"][0][0]["text"] == f"{hostile}░"

@@ -15,7 +15,7 @@ from ..evaluation.settings import policy_name
 from ..evaluation.tasks import TASKS
 from .stored import StoredRun
 
-Point = tuple[float, float]  # answer tokens per forward pass, and accuracy in percent
+Point = tuple[float, float]  # a speed, such as answer tokens per forward pass, and accuracy in percent
 
 # From d3LLM's definition of accuracy under parallelism (github.com/hao-ai-lab/d3LLM).
 AUP_PENALTY = 3
@@ -31,6 +31,7 @@ class Paired:
     won: int
     lost: int
     p: float
+    questions: int
 
 
 def paired(differences: Sequence[float]) -> Paired:
@@ -45,7 +46,7 @@ def paired(differences: Sequence[float]) -> Paired:
     # Means over seeds differ by fractions, so counting wins would ignore their size. The normal form weighs them.
     whole = all(each in (-1, 0, 1) for each in differences)
     p = mcnemar(won, lost) if whole else math.erfc(abs(total) / math.sqrt(2 * squares))
-    return Paired(100 * total / len(differences), interval, won, lost, p)
+    return Paired(100 * total / len(differences), interval, won, lost, p, len(differences))
 
 
 def mcnemar(won: int, lost: int) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 from ..evaluation.metrics import wilson
 from ..sampling import policies
+from ..utils.checks import unknown
 from . import analysis
 from .stored import StoredRun
 
@@ -27,38 +29,52 @@ class Method:
         """A run that stands for all in their settings."""
         return self.runs[0]
 
-    def parameters(self, also: Iterable[str] = ()) -> str:
-        """The policy's parameters that are not at their default, such as "k=2", and `also` these."""
+    @property
+    def policy_name(self) -> str:
+        return policies.split(self.first.policy)[0]
+
+    @property
+    def parameter_values(self) -> dict[str, str]:
+        """All of the policy's parameters, those at their default too."""
         name, given = policies.split(self.first.policy)
-        defaults = policies.defaults(name) if name in policies.BUILT_IN else {}
-        shown = {key: defaults[key] for key in also if key in defaults} | given
-        return ", ".join(str(value) if key == name else f"{key}={value}" for key, value in shown.items())
+        values = (policies.defaults(name) if name in policies.BUILT_IN else {}) | given
+        return {key: str(value).removesuffix(".0") for key, value in values.items()}
 
     @property
     def family(self) -> str:
-        """The label without the policy's parameters. A family is one curve in a plot."""
-        return self._with_options(policies.split(self.first.policy)[0])
+        """The label without the policy's parameters."""
+        return ", ".join([self.policy_name, *(f"{key}={value}" for key, value in self.first.options.items())])
 
     @property
     def label(self) -> str:
-        policy = f"{policies.split(self.first.policy)[0]} {self.parameters()}".rstrip()
-        return self._with_options(policy) + "".join(f" ({each})" for each in (self.code, self.folder) if each)
+        """The policy, its parameters that are not at their default, and the options: "topk k=2, cache=dual"."""
+        return self.label_without(None)
+
+    def label_without(self, setting: str | None) -> str:
+        name, given = policies.split(self.first.policy)
+        parameters = [str(value) if key == name else f"{key}={value}" for key, value in given.items() if key != setting]
+        options = [f"{key}={value}" for key, value in self.first.options.items() if key != setting]
+        label = ", ".join([f"{name} {', '.join(parameters)}".rstrip(), *options])
+        return label + "".join(f" ({each})" for each in (self.code, self.folder) if each)
 
     @property
     def ablations(self) -> set[str]:
         return {name for run in self.runs for name in run.ablations}
 
+    def point(self, speed: str) -> analysis.Point:
+        return self.mean(speed) or 0.0, self.mean("accuracy") or 0.0
+
     @property
-    def point(self) -> analysis.Point:
-        return self.mean("tokens_per_forward") or 0.0, self.mean("accuracy") or 0.0
+    def questions(self) -> int:
+        """What the interval counts. A question that several seeds answered counts once."""
+        return self.first.questions.count * len({run.config["data_digest"] for run in self.runs})
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The 95% interval of the accuracy. A question that several seeds answered counts once."""
+        """The 95% interval of the accuracy."""
         if len(self.runs) == 1:
             return self.first.interval
-        questions = self.first.questions.count * len({run.config["data_digest"] for run in self.runs})
-        low, high = wilson(min(self.point[1], 100) / 100 * questions, questions)
+        low, high = wilson(min(self.mean("accuracy") or 0, 100) / 100 * self.questions, self.questions)
         return low, high
 
     def mean(self, figure: str) -> float | None:
@@ -91,9 +107,6 @@ class Method:
     def _values(self, figure: str) -> list[float]:
         return [value for run in self.runs if (value := run.figures[figure]) is not None]
 
-    def _with_options(self, policy: str) -> str:
-        return ", ".join([policy, *(f"{key}={value}" for key, value in self.first.options.items())])
-
 
 def pool(runs: Sequence[StoredRun]) -> list[Method]:
     """Gathers the runs that differ only in their seed."""
@@ -125,6 +138,18 @@ def baselines(methods: Sequence[Method], policy: str) -> Mapping[Method, Method 
         best = min(candidates, key=lambda each: (each.first.verdicts is None, len(each.first.options)), default=None)
         found |= dict.fromkeys(group, best)
     return found
+
+
+def matching(methods: Sequence[Method], patterns: Sequence[str]) -> list[Method]:
+    """Those whose label, policy or policy's name fits one of the patterns, in which * stands for any text."""
+    chosen = set()
+    for pattern in patterns:
+        names = {method: (method.label, method.first.policy, method.policy_name) for method in methods}
+        found = [method for method, own in names.items() if pattern in own or fnmatch.filter(own, pattern)]
+        if not found:
+            raise unknown("row", pattern, dict.fromkeys(method.label for method in methods))
+        chosen.update(found)
+    return [method for method in methods if method in chosen]
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import base64
 import csv
 import io
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +38,10 @@ _LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
 }
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
-\usepackage{graphicx}
+\usepackage{booktabs,float,graphicx}
+\floatplacement{table}{H}
 \setlength{\parindent}{0pt}
 \setlength{\parskip}{1ex}
-\newcommand{\fit}[1]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}}
 \begin{document}"""
 
 
@@ -60,7 +62,8 @@ def markdown(parts: Sequence[Part], plots: PlotNames) -> str:
                 header[at] = f"{name} {header[at]}"
             sides = ["left" if at < part.text_columns else "right" for at in range(len(header))]
             cells = [list(map(text, row)) for row in (header, *part.rows)]
-            written.append(tabulate(cells, "firstrow", "pipe", colalign=sides, disable_numparse=True))
+            table = tabulate(cells, "firstrow", "pipe", colalign=sides, disable_numparse=True)
+            written += filter(None, [f"### {text(part.title)}", table, text(part.note)])
         elif isinstance(part, str):
             written.append(text(part))
         elif place in plots:
@@ -69,32 +72,70 @@ def markdown(parts: Sequence[Part], plots: PlotNames) -> str:
 
 
 def latex(parts: Sequence[Part], plots: PlotNames) -> str:
-    """A whole document. Its tabulars need no package, so each can be copied into a paper."""
-
-    def text(value: str) -> str:
-        # pdflatex stops at a character that its fonts lack, so those are written as escapes.
-        spelled = re.sub(r"[^\x00-\x7f±]", lambda found: ascii(found[0])[1:-1], _line(value))
-        return "".join(_LATEX.get(char, char) for char in spelled)
-
-    written = [_PREAMBLE]
+    """A whole document, with the `latex_tables` in it."""
+    written, tables = [_PREAMBLE], latex_tables(parts)
     for place, part in enumerate(parts):
         if isinstance(part, Heading):
-            written.append(f"\\{'sub' * (part.level - 1)}section*{{{text(part.text)}}}")
-        elif isinstance(part, Table) and part.text_columns == len(part.header):
-            written += [": ".join(map(text, row)) for row in part.rows]  # sentences, which a tabular would not wrap
+            written.append(f"\\{'sub' * (part.level - 1)}section*{{{_latex(part.text)}}}")
+        elif place in tables:
+            written.append(tables[place].rstrip())
         elif isinstance(part, Table):
-            spans = [f"\\multicolumn{{{span}}}{{c}}{{{text(name)}}}" for name, span in part.groups]
-            head = [[""] * part.text_columns + spans] * bool(spans) + [list(map(text, part.header))]
-            body = [list(map(text, row)) for row in part.rows]
-            lines = [f"\\fit{{\\begin{{tabular}}{{{('l' * part.text_columns).ljust(len(part.header), 'r')}}}"]
-            for rows in (head, body):
-                lines += ["\\hline", *(" & ".join(row) + " \\\\" for row in rows)]
-            written.append("\n".join([*lines, "\\hline", "\\end{tabular}}"]))
+            written += [f"\\subsection*{{{_latex(part.title)}}}", *(": ".join(map(_latex, row)) for row in part.rows)]
         elif isinstance(part, str):
-            written.append(text(part))
+            written.append(_latex(part))
         elif place in plots:
-            written.append(f"\\includegraphics[width=0.75\\linewidth]{{{plots[place]}.pdf}}")
+            written.append(f"\\includegraphics[width=\\linewidth]{{{plots[place]}.pdf}}")
     return "\n\n".join([*written, "\\end{document}\n"])
+
+
+def latex_tables(parts: Sequence[Part]) -> dict[int, str]:
+    """By its place among the parts, each table of figures as a fragment for a paper.
+
+    A table without figures holds sentences, which a tabular would not wrap.
+    """
+    tables = {at: part for at, part in enumerate(parts) if isinstance(part, Table) and part.header[part.text_columns :]}
+    return {place: _latex_table(table, number) for number, (place, table) in enumerate(tables.items(), 1)}
+
+
+def _latex_table(table: Table, number: int) -> str:
+    def row(cells: Iterable[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
+    def figure(cell: str) -> str:
+        return re.sub(r"(?<![\d-])-(?=\d)", "$-$", re.sub(r"(?<=\d)-(?=\d)", "--", _latex(cell)))
+
+    first, head = table.text_columns, []
+    if table.groups:
+        # A group's name wraps, so that it does not widen its columns.
+        box = r"\multicolumn{%d}{c}{\begin{tabular}[b]{@{}c@{}}%s\end{tabular}}"
+        names = [box % (span, r"\\".join(map(_latex, textwrap.wrap(name, 32)))) for name, span in table.groups]
+        edges = itertools.pairwise(itertools.accumulate((span for _, span in table.groups), initial=first))
+        head = [row([""] * first + names), " ".join(rf"\cmidrule(lr){{{left + 1}-{right}}}" for left, right in edges)]
+    lines = [
+        r"% Needs \usepackage{booktabs,graphicx}",
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_latex(f'{table.title} ({table.setup}). {table.note}')}}}",
+        rf"\label{{tab:dlmfast-{number}}}",
+        r"\smallskip",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{('l' * first).ljust(len(table.header), 'r')}}}",
+        r"\toprule",
+        *head,
+        row(map(_latex, table.header)),
+        r"\midrule",
+        *(row([*map(_latex, cells[:first]), *map(figure, cells[first:])]) for cells in table.rows),
+        r"\bottomrule",
+        r"\end{tabular}}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _latex(text: str) -> str:
+    # pdflatex stops at a character that its fonts lack, so those are written as escapes.
+    spelled = re.sub(r"[^\x00-\x7f±]", lambda found: ascii(found[0])[1:-1], _line(text))
+    return "".join(_LATEX.get(char, char) for char in spelled)
 
 
 def page(parts: Sequence[Part], pngs: Mapping[int, bytes]) -> str:

@@ -1,7 +1,9 @@
 import csv
 import html.parser
+import itertools
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -12,8 +14,9 @@ import pytest
 import scipy.stats
 from evaluation_support import cli, read_rows, refusal, write_rows
 from markdown_it import MarkdownIt
+from support import browse, needs_browser
 
-from dlmfast.experiments import analysis
+from dlmfast.experiments import analysis, methods, plots, report, stored
 
 # Written by the first release. Later releases must open it as it is.
 STORED = Path(__file__).parent / "stored" / "format-1"
@@ -107,7 +110,11 @@ def test_speed_up_and_the_paired_difference(store, capsys, tmp_path):
     store("a", "topk", [1] * 20 + [0] * 20, answer_tps=100, tokens_per_forward=0.5)
     store("b", "threshold:threshold=0.7", [0] * 3 + [1] * 23 + [0] * 14, answer_tps=250, tokens_per_forward=2)
     report = cli(capsys, "report", tmp_path).out
-    assert rows(report)[0][1:] == ["sudoku (n=40) accuracy", "tokens/pass", "tokens/s"]
+    assert rows(report.partition("Tasks by policies")[2])[0][1:] == [
+        "sudoku (n=40) accuracy",
+        "tokens/pass",
+        "tokens/s",
+    ]
     row = table_with(report, "speed-up")["threshold 0.7"]
     # Agresti and Min's interval for 6 won and 3 lost of 40: (3 ± 1.96 sqrt(10 - 9 / 42)) / 42.
     assert [row[key] for key in ("speed-up", "per pass", "difference", "95% CI")] == [
@@ -134,6 +141,8 @@ def test_seeds_give_a_mean_and_a_spread(generated, store, capsys, tmp_path):
     figures, compared = table_with(report, "seeds")["dico"], table_with(report, "difference")["dico"]
     assert (figures["accuracy"], figures["tokens/s"], figures["seeds"]) == ("60.0 ± 20.0", "60.0 ± 20.0", "3")
     # A question that three seeds answered is one question, and not three.
+    assert figures["n"] == ("30" if generated else "10") and f"over n={figures['n']} shared questions" in report
+    assert ("(n=30 from 3 seeds)" if generated else "(n=10, each with 1 to 3 seeds)") in report
     assert (compared["difference"], compared["won"]) == ("+20.0", "6" if generated else "4")
     assert r"60.0 $\pm$ 20.0" in (tmp_path / "report" / "report.tex").read_text(encoding="ascii")
 
@@ -228,11 +237,117 @@ def test_text_stays_text(store, capsys, tmp_path):
     assert "\x1b" not in cli(capsys, "report", tmp_path).out
     out = tmp_path / "report"
     markdown = MarkdownIt("commonmark").enable("table").render((out / "report.md").read_text(encoding="utf-8"))
-    for page in (Page(markdown), Page((out / "report.html").read_text(encoding="utf-8"))):
+    # The page's own script is its last element.
+    for page in (Page(markdown), Page((out / "report.html").read_text(encoding="utf-8").rpartition("<script>")[0])):
         assert name in page.texts and not page.tags & {"script", "em", "a"}
     assert [spreadsheet(out)[0][key] for key in ("policy", "model")] == [f"'{name}", "'@m\\x1b[2J é"]
     latex = (out / "report.tex").read_text(encoding="ascii")
     assert r"\$\textbackslash{}frac\$ \textbackslash{}input\{e\} 50\% \&amp; \#1" in latex
+
+
+def the_plot(folder):
+    found = methods.pool(stored.collect([folder])[0])
+    (plot,) = (part for part in report.build(found, methods.baselines(found, "topk"), []) if type(part) is report.Plot)
+    return plot
+
+
+def test_each_swept_parameter_is_a_line(store, tmp_path):
+    grid = [f"margin:margin={margin},sure={sure}" for margin in (1, 2, 4) for sure in (0.5, 0.6)]
+    star = ["dico", "dico:seeds=1", "dico:seeds=8", "dico:guidance=none"]
+    for number, policy in enumerate([*grid, *star, "topk"]):
+        store(f"{number:02}", policy, [1, 0])
+    for name, config in {"a": {"temperature": 0.5}, "b": {"temperature": 1.0}, "c": {"cache": "dual"}}.items():
+        store(name, "topk", [1, 0], config)
+    assert {curve.name: list(curve.points.values()) for curve in the_plot(tmp_path).curves} == {
+        "margin sure=0.5, by margin": ["1", "2", "4"],
+        "margin sure=0.6, by margin": ["1", "2", "4"],
+        "dico, by seeds": ["4", "1", "8"],
+        "dico, by guidance": ["exponential", "none"],
+        "topk, by temperature": ["default", "0.5", "1.0"],
+        "topk, cache=dual": [""],
+    }
+
+
+def test_labels_never_collide(store, tmp_path):
+    from matplotlib.text import Text
+
+    names = ["topk:k=", "dico:seeds=", "factor:factor=", "entropy_bound:gamma=", "margin:margin=", "random:k="]
+    rng = np.random.default_rng(0)
+    for number, (name, value) in enumerate(itertools.product(names, (2, 30, 500, 7000))):
+        speed = 9 + rng.random() if value > 2 else number / 2
+        store(str(number), f"{name}{value}", [1] * 9 + [number % 3 > 0], tokens_per_forward=speed)
+    figure = plots._figure(the_plot(tmp_path))
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    boxes = [Text.get_window_extent(text) for text in axes.texts if text.get_text()]
+    assert len(boxes) == 24 and not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    points = np.concatenate([axes.transData.transform(line.get_xydata()) for line in axes.lines[1:]])
+    assert not any(box.count_contains(points) for box in boxes)
+    assert all(axes.bbox.count_contains(box.get_points()) == 2 for box in boxes)
+
+
+def test_the_x_axis_and_the_rows_can_be_chosen(store, capsys, tmp_path):
+    store("a", "topk", [1, 1, 1], tokens_per_forward=1, answer_tps=10)
+    store("b", "dico", [1, 1, 0], tokens_per_forward=4, answer_tps=20)
+    store("c", "dico:seeds=8", [1, 1, 0], tokens_per_forward=3, answer_tps=30)
+    store("d", "factor", [1, 0, 0], tokens_per_forward=2, answer_tps=15)
+
+    def best(*flags):
+        return list(table_with(cli(capsys, "report", tmp_path, *flags).out, "n"))
+
+    assert best() == ["topk", "dico"] and best("--x-axis", "answer_tps") == ["topk", "dico seeds=8"]
+    assert "answer tokens per second" in (tmp_path / "report" / "plot-1.svg").read_text()
+    assert best("--rows", "* seeds=*", "--rows", "factor") == ["dico seeds=8"]
+    assert [(row["policy"], row["speed_up"]) for row in spreadsheet(tmp_path / "report")] == [
+        ("dico:seeds=8", "3.0"),
+        ("factor", "1.5"),
+    ]
+    assert "did you mean 'factor'" in refusal(capsys, "report", tmp_path, "--rows", "facter")
+    assert "did you mean 'answer_tps'" in refusal(capsys, "report", tmp_path, "--x-axis", "answer-tps")
+
+
+def test_the_plot_comes_first_and_each_table_has_a_heading(capsys, tmp_path):
+    cli(capsys, "report", STORED, "--out", tmp_path)
+    blocks = (tmp_path / "report.md").read_text().split("\n\n")
+    assert blocks[2].startswith("![") and blocks[3].startswith("### Best settings")
+    titles = [before.removeprefix("### ") for before, block in itertools.pairwise(blocks) if block.startswith("|")]
+    assert len(titles) == len(list(tmp_path.glob("table-*.tex"))) == 6
+    for number, title in enumerate(titles, 1):
+        fragment = (tmp_path / f"table-{number}.tex").read_text()
+        assert f"\\caption{{{title} (bundled, " in fragment and fragment in (tmp_path / "report.tex").read_text()
+        assert re.findall(r"\\(toprule|midrule|bottomrule|hline)", fragment) == ["toprule", "midrule", "bottomrule"]
+
+
+def test_runs_of_different_graders_are_pointed_out(store, capsys, tmp_path):
+    store("a", "topk", [1], {"grader_version": 2})
+    store("b", "dico", [1], {"grader_version": 3})
+    assert "sudoku were judged by different versions" in cli(capsys, "report", tmp_path).out
+
+
+# Clicks twice on each of two headings of the main table.
+SORTING = """
+const main = [...document.querySelectorAll("h3")].find(h => h.textContent.startsWith("Tasks")).nextElementSibling;
+const orders = [0, 0, 3, 3].map(column => {
+  main.querySelectorAll("button")[column].click();
+  return [...main.querySelectorAll("tbody td.text")].map(cell => cell.textContent.split(" ")[0]);
+});
+const widths = [...document.querySelectorAll("table")].map(table => table.getBoundingClientRect().right);
+document.body.textContent = JSON.stringify({ orders, widths });
+"""
+
+
+@needs_browser
+def test_the_page_fits_and_sorts(store, capsys, tmp_path, monkeypatch):
+    speeds = {"topk": 9, "entropy_bound:gamma=0.001": 10_000, "dico:seeds=8,guidance=linear": 80}
+    for task, policy, seed in itertools.product("abcdefgh", speeds, (0, 1)):
+        if (task, policy) != ("a", "topk"):
+            name, speed = f"{task}{policy[0]}{seed}", speeds[policy] * (1 + seed)
+            store(name, policy, [1, seed], {"seed": seed, "cache": "dual"}, task=task, answer_tps=speed)
+    monkeypatch.setattr(plots, "draw", lambda plot: {"png": b""})
+    cli(capsys, "report", tmp_path)
+    seen = browse(tmp_path / "report" / "report.html", SORTING)
+    by_name, by_speed = ["dico", "entropy_bound", "topk,"], ["entropy_bound", "dico", "topk,"]
+    assert seen["orders"] == [by_name, by_name[::-1], by_speed, by_name] and 1000 < max(seen["widths"]) < 1280
 
 
 def test_without_matplotlib_the_tables_remain(capsys, tmp_path, monkeypatch):
