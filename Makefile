@@ -53,7 +53,7 @@ test-transformers-4: .venv/.dev
 	test -d $(OLD_TRANSFORMERS) || $(BIN)/pip install -q --no-compile --no-deps --target $(OLD_TRANSFORMERS) \
 	    transformers==4.46.2 tokenizers==0.20.3 huggingface-hub==0.36.2 peft==0.13.2 accelerate==1.1.1
 	PYTHONPATH=$(OLD_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-	    $(BIN)/pytest -q tests/test_load.py tests/test_foreign_models.py tests/test_cli.py
+	    $(BIN)/pytest -q -m "not heavy" tests/test_load.py tests/test_foreign_models.py tests/test_cli.py
 
 # automata/ rests on the private parser of `re`, which any release of Python may change.
 test-newest-python: newest-python
@@ -67,7 +67,7 @@ test-newest-torch: $(NEWEST_FULL)/.installed
 newest-python: $(NEWEST)/.ready
 
 # constraints.txt does not apply, since a CUDA build of torch pins a Triton of its own.
-$(NEWEST)/.ready: PACKAGES := numpy pytest
+$(NEWEST)/.ready: PACKAGES := numpy pytest pyyaml regex
 $(NEWEST_FULL)/.ready: PACKAGES = torch==2.14.1 $(shell grep ^transformers constraints.txt) hypothesis jsonschema pydantic pytest scipy
 build/python-%/.ready: constraints.txt
 	test -x $(@D)/bin/pip || micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=$* pip

@@ -107,6 +107,7 @@ def test_chat_advises_a_cache_only_where_one_would_help(run, flags):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.heavy
 def test_chat_in_a_terminal_shows_the_live_view_and_outlives_a_mistake():
     import pty
 
@@ -133,6 +134,7 @@ def test_infill_keeps_the_text(run):
 
 
 @pytest.mark.hub
+@pytest.mark.heavy
 def test_roberta_fills_a_real_sentence(run):
     sentence = "The capital of France is {}, and the capital of {} is Berlin."
     flags = ["--model", "FacebookAI/roberta-base", "--device", "cpu", "--infill"]
@@ -230,6 +232,7 @@ def test_escape_codes_stay_text(run):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.heavy
 def test_a_terminal_gets_the_live_view_and_a_pipe_plain_text():
     import pty
 

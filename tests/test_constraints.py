@@ -175,6 +175,7 @@ def test_bad_arguments(arguments, message):
         dlmfast.Constraint(BYTES, **arguments)
 
 
+@pytest.mark.heavy
 def test_an_explosive_pattern_is_refused_while_others_are_built():
     with ThreadPoolExecutor(1) as pool:
         explosive = pool.submit(dlmfast.Constraint, BYTES, regex="(a|b)*a(a|b){30}")

@@ -162,11 +162,11 @@ def test_no_shared_expert_equals_one_whose_weights_are_zero(tmp_path, count, qua
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("name", ["mlp.gate.weight", "mlp.gate.expert_bias", "attention.dense.weight"])
-def test_one_weight_that_is_not_finite_is_an_error_under_int8(name, value):
-    model, name = copy.deepcopy(model_of("llada2-tiny", quantize="int8")), f"model.layers.1.{name}"
-    tensor = weights_of("llada2-tiny")[name]
-    tensor.view(-1)[3] = value
-    model.update_weights({name: tensor})
+def test_one_weight_that_is_not_finite_is_an_error_under_int8(tmp_path, name, value):
+    folder, tensors = changed(tmp_path, "llada2-tiny"), weights_of("llada2-tiny")
+    tensors[f"model.layers.1.{name}"].view(-1)[3] = value
+    save_file(tensors, folder / "model.safetensors")
+    model = dlmfast.load(folder, "cpu", quantize="int8")[0]
     with pytest.raises(ValueError, match="NaN"):
         dlmfast.decode(model, [1, 2, 3], gen_length=4, block_length=4)
 

@@ -68,7 +68,7 @@ def test_cached_logits_match_fast_dllm(backend, mode):
 @pytest.mark.parametrize("policy", STEPWISE)
 @pytest.mark.parametrize("prompt_length", [0, 9])
 def test_caches_follow_their_definition(name, mode, policy, prompt_length):
-    prompt, options = random_prompts(prompt_length), {"policy": policy, "stop_at_eos": False}
+    prompt, options = random_prompts(prompt_length), {"policy": policy, "stop_at_eos": False, "seed": 0}
     # With no prompt all positions would tie, so the first block holds one token.
     block_length = 8 if prompt_length else 1
     expected = dlmfast.decode(Cached(name, mode, prompt_length, block_length), prompt, 20, block_length, **options)

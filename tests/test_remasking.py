@@ -220,6 +220,7 @@ def test_a_block_causal_models_cache_stays_exact(policy, family):
     assert (plain.order >= 0).all()
 
 
+@pytest.mark.heavy
 def test_the_manual_goes_from_a_policy_to_its_table(tmp_path, monkeypatch, capsys):
     page = (Path(__file__).parent.parent / "docs" / "custom-policies.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)

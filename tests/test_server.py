@@ -226,6 +226,7 @@ def has_ended(process):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]], ids=["term", "ctrl-c twice"])
+@pytest.mark.heavy
 def test_a_signal_ends_the_command_cleanly(signals):
     command = [sys.executable, "-m", "dlmfast", "serve", "--port", "0", "--device", "cpu"]
     command += ["--shutdown-timeout", "0.5" if len(signals) == 1 else "1000"]

@@ -129,6 +129,7 @@ def test_headers_that_do_not_end_get_400(tiny):
     assert tiny.call("/health", **{"X-Long": "a" * (limits.MAX_HEADER_BYTES // 2)})[0] == 200
 
 
+@pytest.mark.heavy
 def test_the_server_serves_while_a_pattern_is_refused(tiny):
     with contextlib.closing(tiny.send(CHAT, {"messages": HELLO, "regex": "(a|b)*a(a|b){30}"})) as slow:
         assert chat(tiny, max_tokens=2).choices

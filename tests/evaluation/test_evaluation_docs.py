@@ -55,6 +55,7 @@ def test_evaluation(capsys, tmp_path, monkeypatch):
     run_here("evaluation.md", capsys)
 
 
+@pytest.mark.heavy
 def test_experiments_with_the_bundled_models_whole_sweep(capsys):
     config = Path("configs/bundled.toml")
     config.write_text(config.read_text().replace("limit = 300", "limit = 40"))
