@@ -145,11 +145,11 @@ def test_likelihood(compare):
 
 
 def test_host_time(compare):
-    compare(host_times, rounds=3, threads=1)
+    compare(host_times, rounds=5, threads=1)
 
 
 def test_toy_step(compare):
-    compare(toy_steps, rounds=3, threads=1)
+    compare(toy_steps, rounds=6, threads=1)
 
 
 def test_longest_gap(compare):
