@@ -214,6 +214,17 @@ TARGETS = [
     ),
     *(
         Target(
+            f"int8's speed over Fast-dLLM's in bf16, after a prompt of {prompt:,} tokens",
+            cpu("peer", "Fast-dLLM, dual cache", prompt=prompt),
+            ratio("peer", "int8"),
+            ">=",
+            4,
+            limit="Four fifths of the time is in the int8 products, which are near the processor's peak.",
+        )
+        for prompt in (100, 1000)
+    ),
+    *(
+        Target(
             f"The {way}'s throughput with 16 clients, as a share of `LLM`'s",
             cpu("server", "random model"),
             ratio("LLM", variant, 100),
@@ -231,7 +242,7 @@ TARGETS = [
             ratio("beside", "alone"),
             "<=",
             3,
-            limit="A running answer keeps its place in the batch, and a step that has begun is not interrupted.",
+            limit="It waits for the pass that has begun, which is not interrupted.",
         )
         for case in (
             "four oversized regexes",
