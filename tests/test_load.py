@@ -56,7 +56,7 @@ def test_dreams_real_tokenizer_layout(copy_of):
     sample = "Short name, how many?\n 12 é<|mask|>"
     assert text.encode(tokenizer, sample) == text.encode(loaded("dream-tiny")[1], sample)
     assert describe(model, model.device).end_ids == (500, 502)
-    assert text.to_text(tokenizer, [*tokenizer("by in")["input_ids"], 508, 500]) == "by in"  # 508 is a spare row
+    assert text.Detokenizer(tokenizer)([*tokenizer("by in")["input_ids"], 508, 500]) == "by in"  # 508 is a spare row
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", torch.bfloat16, "torch.bfloat16", "bf16"])

@@ -32,7 +32,7 @@ def test_tags_stay_and_control_tokens_go(name):
     tokenizer = copy.deepcopy(loaded(name)[1])
     tokenizer.add_tokens(["<answer>", "</answer>", "<unused0>"], special_tokens=True)
     ids = ids_of(tokenizer, f"{tokenizer.bos_token}<answer>7</answer><unused0> in 3 steps , no ?")
-    assert text.to_text(tokenizer, ids) == follow(tokenizer, ids)[0].text == "<answer>7</answer> in 3 steps , no ?"
+    assert text.Detokenizer(tokenizer)(ids) == follow(tokenizer, ids)[0].text == "<answer>7</answer> in 3 steps , no ?"
     assert text.to_plain_text(tokenizer, ids).replace(" ", "") == "7in3steps,no?"
 
 
@@ -44,7 +44,7 @@ def test_tags_of_any_spelling_stay_and_those_that_frame_a_turn_go(tags):
     frames = ["<|im_start|>", "<|im_end|>", "<|begin_of_text|>", "<|end_of_text|>", "<start_of_turn>", "<end_of_turn>"]
     tokenizer.add_tokens([*tags, *frames], special_tokens=True)
     ids = ids_of(tokenizer, f"{tags[0]}12{tags[1]}7{''.join(frames)}<|start_header_id|><|end_header_id|>")
-    assert text.to_text(tokenizer, ids) == f"{tags[0]}12{tags[1]}7"
+    assert text.Detokenizer(tokenizer)(ids) == f"{tags[0]}12{tags[1]}7"
 
 
 @given(st.data())
@@ -109,7 +109,7 @@ def test_any_chunks_give_the_text_of_the_whole(name, data):
     whole = text.to_plain_text(tokenizer, before_end)
     assert answer.text == text.before_stop(whole, stops) and all(map(answer.text.startswith, seen))
     assert answer.stopped == (answer.text != whole) and answer.ended == (answer.stopped or before_end != ids)
-    fitting = (n for n in range(len(before_end) + 1) if answer.text.startswith(text.to_text(tokenizer, ids[:n])))
+    fitting = (n for n in range(len(before_end) + 1) if answer.text.startswith(text.Detokenizer(tokenizer)(ids[:n])))
     assert answer.token_ids() == ids[: max(fitting)]
 
 

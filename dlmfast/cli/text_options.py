@@ -44,7 +44,7 @@ def load_engine(arguments: argparse.Namespace) -> TextEngine:
 
 
 def template_variables(arguments: argparse.Namespace, engine: TextEngine) -> dict[str, Any]:
-    return engine.info.template_defaults | options.given(arguments, ChatParams).get("chat_template_kwargs", {})
+    return engine.info.template_variables(options.given(arguments, ChatParams).get("chat_template_kwargs"))
 
 
 def request_options(arguments: argparse.Namespace) -> dict[str, Any]:

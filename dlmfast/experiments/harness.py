@@ -34,7 +34,7 @@ from ..text.prompts import Prompt, PromptEncoder
 from ..text.text_engine import TextEngine
 from ..utils.checks import integer, real, unknown
 from ..utils.limits import MAX_DRAWS
-from ..utils.text import render_chat, stand_in_template
+from ..utils.text import encode_bare, render_chat, stand_in_template
 
 __all__ = ["DiffusionLM"]
 
@@ -139,7 +139,7 @@ class DiffusionLM(LM):
         self.bounded, size, answers = True, min(self.info.max_length or WINDOW, WINDOW) - 1, []
         for request in _shown(requests, "scoring", disable_tqdm):
             tokens = self.scorer.opening()
-            tokens += self.tokenizer(request.args[0], add_special_tokens=False, verbose=False)["input_ids"]
+            tokens += encode_bare(self.tokenizer, request.args[0])
             pairs = [self.scorer.pair([tokens[at - 1]], tokens[at : at + size]) for at in range(1, len(tokens), size)]
             stream = np.random.default_rng(self._seed(*request.args))
             answers.append(sum(self.scorer.estimate(pairs, self.draws, [stream] * len(pairs)), 0.0))

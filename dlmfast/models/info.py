@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,10 @@ class ModelInfo:
     @property
     def template_defaults(self) -> dict[str, Any]:
         return dict(FAMILIES[self.family].template_defaults) if self.family else {}
+
+    def template_variables(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
+        """What the chat template gets: the caller's variables, over the family's defaults."""
+        return {**self.template_defaults, **(given or {})}
 
     def check_length(self, length: int) -> None:
         if self.max_length is None or length <= self.max_length:

@@ -53,7 +53,7 @@ class Service:
         """`defaults` are keywords of `DecodeParams`. `chat` has the template's variables and the reasoning tags."""
         self.worker, self.name, self.defaults, self.max_model_len = worker, name, dict(defaults), max_model_len
         self._tokenizer, self._reasoning_tags = worker.engine.tokenizer, chat.reasoning_tags
-        variables = worker.engine.info.template_defaults | (chat.chat_template_kwargs or {})
+        variables = worker.engine.info.template_variables(chat.chat_template_kwargs)
         self._encoder = PromptEncoder(self._tokenizer, max_model_len * MAX_CHARACTERS_PER_TOKEN, variables=variables)
         self._tokenizers = ThreadPoolExecutor(2, "tokenizer")
         # Work that can take a second has its own threads, so that it never delays a request which needs none.

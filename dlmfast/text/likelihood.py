@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..engine.engine import Engine
+from ..engine.prefix_tree import Grid
 from ..engine.prompts import check_ids, read_prompts
 from ..engine.result import Result
 from ..utils.checks import integer
 from ..utils.limits import MAX_DRAWS, MAX_LENGTH
-from ..utils.text import Detokenizer
+from ..utils.text import Detokenizer, encode_bare
 from .completion import Completion
 from .prompts import Prompt, PromptEncoder
 from .reply import Reply
@@ -69,7 +70,7 @@ class Scorer:
         elif isinstance(context, str):
             context = self.encoder.context(context)
         elif isinstance(continuation, str):
-            continuation = self.encoder.tokenizer(continuation, add_special_tokens=False, verbose=False)["input_ids"]
+            continuation = encode_bare(self.encoder.tokenizer, continuation)
         before, after = self._ids("a context", context), self._ids("a continuation", continuation)
         before = before if len(before) else np.array(self.opening())
         if (after == self.params.mask_id).any():
@@ -116,9 +117,9 @@ class Scorer:
         """The parts of the continuation that lie in one block. Under full attention it is one."""
         decoding, start, size = self.engine.info.decoding, pair.start, self.params.block_length
         assert size
+        grid = Grid(size, decoding.grid_origin(start) % size)
         while start < len(pair.tokens):
-            stop = start + size - (start - decoding.grid_origin(pair.start)) % size
-            stop = min(stop, len(pair.tokens)) if decoding.block_causal else len(pair.tokens)
+            stop = min(grid.block_end(start), len(pair.tokens)) if decoding.block_causal else len(pair.tokens)
             yield start, stop
             start = stop
 

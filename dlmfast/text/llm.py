@@ -51,7 +51,7 @@ class LLM:
         self.model, self.tokenizer = model, tokenizer
         self._text_engine = TextEngine(model, tokenizer, **self._config)
         self.engine = self._text_engine.engine
-        variables = self.engine.info.template_defaults | (chat.chat_template_kwargs or {})
+        variables = self.engine.info.template_variables(chat.chat_template_kwargs)
         self._encoder = PromptEncoder(tokenizer, variables=variables)
         self._engines_in_use = weakref.WeakSet([self._text_engine])
 

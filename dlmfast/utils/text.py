@@ -144,11 +144,6 @@ def _pair_closed_by(token: str, special: Collection[str]) -> list[str]:
     return next(([token, opening] for opening in openings if opening != token and opening in special), [])
 
 
-def to_text(tokenizer: Any, ids: Sequence[int]) -> str:
-    """One answer's text. For many answers, keep a `Detokenizer`."""
-    return Detokenizer(tokenizer)(ids)
-
-
 def to_plain_text(tokenizer: Any, ids: Sequence[int]) -> str:
     """The text as `tokenizer.decode` gives it: without any special token, and with the tokenizer's own tidying."""
     return tokenizer.decode(_known(tokenizer, ids), skip_special_tokens=True)

@@ -77,7 +77,7 @@ def test_the_figures_are_those_of_decode(llada, words):
     result = dlmfast.decode(model, [text.encode(tokenizer, row["question"]) for row in ROWS["gsm8k"]], **settings)
     ends = (model.config.eos_token_id, model.config.eot_token_id)
     kept = [text.before_end(row, ends) for row in result.tokens.tolist()]
-    assert [sample["text"] for sample in samples] == [text.to_text(tokenizer, ids) for ids in kept]
+    assert [sample["text"] for sample in samples] == [text.Detokenizer(tokenizer)(ids) for ids in kept]
     assert [sample["metadata"]["results"]["forwards"] for sample in samples] == result.forwards.tolist()
     assert summary["srr"] == pytest.approx(result.srr)
     assert summary["tokens_per_forward"] == pytest.approx(sum(map(len, kept)) / int(result.forwards.sum()))

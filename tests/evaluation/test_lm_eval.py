@@ -58,7 +58,7 @@ def test_generate_until_is_decode_cut_at_the_stop():
     lm = DiffusionLM.create_from_arg_string(arguments, {"device": "cpu", "batch_size": "2"})
     policy, prompts = "dico:guidance=none,rule=threshold,seeds=2", ["A short one", "And a longer question?"]
     result = dlmfast.decode(lm.model, lm.tokenizer(prompts)["input_ids"], 16, policy=policy)
-    whole = [text.to_text(lm.tokenizer, text.before_end(row, lm.info.end_ids)) for row in result.tokens.tolist()]
+    whole = [text.Detokenizer(lm.tokenizer)(text.before_end(row, lm.info.end_ids)) for row in result.tokens.tolist()]
     stop = whole[1][3:5]
     answers = lm.generate_until(requests((prompts[0], {"until": []}), (prompts[1], {"until": ["never", stop]})))
     assert answers == [whole[0], whole[1].partition(stop)[0]]
@@ -72,7 +72,7 @@ def test_arguments_as_lm_eval_passes_them():
     lm = DiffusionLM.create_from_arg_string(f"{arguments},banned_ids={' '.join(map(str, range(20, 400)))}")
     context = lm.tokenizer("Once")["input_ids"]
     tokens = dlmfast.decode(lm.model, context, 4, eos_id=7, banned_ids=range(20, 400)).tokens[0].tolist()
-    assert lm.generate_until(requests(("Once", {}))) == [text.to_text(lm.tokenizer, text.before_end(tokens, [7]))]
+    assert lm.generate_until(requests(("Once", {}))) == [text.Detokenizer(lm.tokenizer)(text.before_end(tokens, [7]))]
     assert lm.get_model_info()["quantize"] == lm.model.quantize == "int8"
     assert DiffusionLM("bundled", seeds=2).policy == "dico:seeds=2"
 
@@ -81,7 +81,7 @@ def test_a_block_causal_family_keeps_its_defaults():
     lm = DiffusionLM(SDAR, gen_length=8, mc_num=2)
     tokens = dlmfast.decode(lm.model, lm.tokenizer("Once")["input_ids"], 8).tokens[0].tolist()
     assert lm.generate_until(requests(("Once", {}))) == [
-        text.to_text(lm.tokenizer, text.before_end(tokens, lm.info.end_ids))
+        text.Detokenizer(lm.tokenizer)(text.before_end(tokens, lm.info.end_ids))
     ]
     assert lm.policy == "threshold" and lm.loglikelihood(requests(("Once", " upon")))[0][0] < 0
 

@@ -37,7 +37,7 @@ def test_banned_and_end_ids_from_the_command_line(words, capsys, tmp_path):
     result = cli(capsys, "eval", "--task", "qa", "--data", words, "--model", LLADA, "--out", tmp_path / "out", *flags)
     assert result.status == 0, result.err
     sample = read_rows(tmp_path / "out" / "samples.jsonl")[0]
-    assert sample["text"] == text.to_text(tokenizer, text.before_end(tokens, tokens[5:6]))
+    assert sample["text"] == text.Detokenizer(tokenizer)(text.before_end(tokens, tokens[5:6]))
     assert sample["metadata"]["results"]["positions"] == 12
 
 
@@ -49,8 +49,8 @@ def test_each_family_is_decoded_as_decode_does_by_default(folder, block_length, 
         "qa", folder, data=words, limit=1, gen_length=20, block_length=block_length, on_sample=samples.append
     )
     result = dlmfast.decode(model, text.encode(tokenizer, ROWS["gsm8k"][0]["question"]), 20, block_length)
-    assert samples[0]["text"] == text.to_text(
-        tokenizer, text.before_end(result.tokens[0].tolist(), dlmfast.Engine(model).info.end_ids)
+    assert samples[0]["text"] == text.Detokenizer(tokenizer)(
+        text.before_end(result.tokens[0].tolist(), dlmfast.Engine(model).info.end_ids)
     )
     assert summary["forwards"] == result.forwards.item() and summary["tflops"] > 0
 
